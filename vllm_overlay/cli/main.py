@@ -1,0 +1,54 @@
+"""The `vllm-overlay` command. Each subcommand is a module with `main(argv) -> int`, imported on use."""
+
+import argparse
+import importlib
+import os
+import sys
+
+from vllm_overlay import VLLM_VERSION, __version__
+from vllm_overlay.errors import OverlayError
+
+COMMANDS = {
+    "serve": "patch vLLM if need be, then run `vllm serve` with these arguments",
+    "doctor": "say what will go wrong on this machine, and the fix",
+    "fit": "say whether a model fits in GPU memory",
+    "bench": "time our all-reduce beside NCCL's",
+    "apply": "put the patches into the installed vLLM",
+    "revert": "take the patches out again",
+    "status": "say which patches are in",
+    "compile": "compile the kernels ahead of time",
+    "reclaim": "drop a model's files from the page cache",
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-overlay",
+        usage="%(prog)s COMMAND [ARGUMENT ...]",
+        description="commands:\n" + "\n".join(f"  {name:<9}{text}" for name, text in COMMANDS.items()),
+        epilog="Run `vllm-overlay COMMAND --help` for a command's arguments.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {__version__} (vLLM {VLLM_VERSION})"
+    )
+    return parser
+
+
+def main(argv: list[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    command = _parser().parse_args(argv[:1] or ["--help"]).command
+    try:
+        status: int = importlib.import_module(f"vllm_overlay.cli.{command}").main(argv[1:])
+        sys.stdout.flush()
+    except OverlayError as error:
+        print(f"vllm-overlay {command}: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader left, as `head` does. Python would flush, and fail, once more at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

@@ -1,0 +1,1 @@
+"""The vote, workspaces and collectives. Uses torch, and never imports vLLM."""

@@ -1,0 +1,1 @@
+"""What the patches call. The only package that imports vLLM."""

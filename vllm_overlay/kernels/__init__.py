@@ -1,0 +1,1 @@
+"""Compiles, caches and launches the device code in csrc/."""

@@ -1,0 +1,1 @@
+"""What is there: the GPUs, their wiring and the host. Never imports torch."""

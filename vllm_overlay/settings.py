@@ -1,0 +1,78 @@
+"""Every VLLM_OVERLAY_* variable. No other module reads them."""
+
+import difflib
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar, get_args
+
+from vllm_overlay.errors import OverlayError
+
+PREFIX = "VLLM_OVERLAY_"
+NAMES = frozenset(
+    PREFIX + name for name in ("ALLREDUCE", "CACHE", "HANG_TIMEOUT", "PREFLIGHT", "PREFLIGHT_SKIP")
+)
+
+AllReduceChoice = Literal["auto", "host", "nccl"]
+PreflightMode = Literal["on", "warn", "off"]
+_Choice = TypeVar("_Choice", bound=str)
+
+
+@dataclass(frozen=True)
+class Settings:
+    allreduce: AllReduceChoice = "auto"
+    cache: Path | None = None
+    """Where compiled kernels are kept; None puts them under vLLM's cache."""
+    hang_timeout: float | None = None
+    """Seconds that one rank may keep the others waiting; None follows vLLM's step timeout."""
+    preflight: PreflightMode = "on"
+    preflight_skip: frozenset[str] = frozenset()
+    """The ids of findings to leave out."""
+
+
+def read_settings(environ: Mapping[str, str] | None = None) -> Settings:
+    """An empty variable counts as unset. A value that makes no sense raises OverlayError."""
+    values = {
+        name.removeprefix(PREFIX): _unquoted(value)
+        for name, value in (os.environ if environ is None else environ).items()
+        if name in NAMES and _unquoted(value)
+    }
+    return Settings(
+        allreduce=_choice(values, "ALLREDUCE", get_args(AllReduceChoice)),
+        cache=Path(values["CACHE"]).expanduser() if "CACHE" in values else None,
+        hang_timeout=_seconds(values, "HANG_TIMEOUT"),
+        preflight=_choice(values, "PREFLIGHT", get_args(PreflightMode)),
+        preflight_skip=frozenset(values.get("PREFLIGHT_SKIP", "").lower().replace(",", " ").split()),
+    )
+
+
+def _unquoted(value: str) -> str:
+    """Docker's --env-file keeps the quotes, and a file saved on Windows its carriage returns."""
+    value = value.strip()
+    if len(value) >= 2 and value[0] == value[-1] and value[0] in "'\"":
+        return value[1:-1].strip()
+    return value
+
+
+def _choice(values: Mapping[str, str], name: str, choices: tuple[_Choice, ...]) -> _Choice:
+    """The first choice is the default."""
+    given = values.get(name, choices[0])
+    for choice in choices:
+        if choice == given.lower():
+            return choice
+    hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(given.lower(), choices, 1))
+    raise OverlayError(f"{PREFIX}{name} is {given!r}. Set it to one of: {', '.join(choices)}.{hint}")
+
+
+def _seconds(values: Mapping[str, str], name: str) -> float | None:
+    if name not in values:
+        return None
+    try:
+        seconds = float(values[name].removesuffix("s"))
+    except ValueError:
+        seconds = math.nan
+    if not 1 <= seconds <= 86400:
+        raise OverlayError(f"{PREFIX}{name} is {values[name]!r}. Set it to seconds, from 1 to 86400.")
+    return seconds
