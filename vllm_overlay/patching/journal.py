@@ -1,0 +1,41 @@
+"""What revert needs, kept inside vLLM so that it outlives the patches that were applied.
+
+It is written before the first file changes and removed after the last is restored. It never says
+what state a file is in: the file's hash does, so no crash can put the two at odds.
+"""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from vllm_overlay.patching.diff import is_vllm_source
+from vllm_overlay.patching.installation import Installation, record_hash
+
+
+@dataclass(frozen=True)
+class Entry:
+    pristine: str
+    written: dict[str, list[str]]
+    """By hash, each content that the overlay may have left in the file, and its patches' revisions."""
+
+
+def journal_path(installation: Installation) -> Path:
+    return installation.package / ".overlay-journal.json"
+
+
+def read_journal(installation: Installation) -> dict[str, Entry]:
+    """Leaves out what RECORD does not vouch for: damage, and entries from an earlier vLLM."""
+    try:
+        files = json.loads(journal_path(installation).read_bytes())["files"]
+        entries = {path: Entry(entry["pristine"], dict(entry["written"])) for path, entry in files.items()}
+        return {
+            path: entry
+            for path, entry in entries.items()
+            if is_vllm_source(path) and record_hash(entry.pristine.encode()) == installation.record.get(path)
+        }
+    except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
+        return {}
+
+
+def encode_journal(entries: dict[str, Entry]) -> bytes:
+    return json.dumps({"files": {path: asdict(entry) for path, entry in sorted(entries.items())}}).encode()
