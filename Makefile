@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# Without bytecode, each of vLLM's processes compiles torch's and vLLM's sources again.
+unexport PYTHONDONTWRITEBYTECODE
+# Exporting these would expand them, and a $ in them is the user's text.
+unexport MODEL ARGS
+
+.DEFAULT_GOAL := help
+.PHONY: help venv setup serve test test-gpu lint try-vllm
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z][a-z-]*:.*## / { printf "make %-12s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+venv:
+	@$(PYTHON) scripts/make_venv.py $(VENV)
+
+setup: venv ## Install into .venv and patch vLLM; without a GPU, add vLLM's CPU back end
+	@$(BIN)/python scripts/cpu_backend.py --optional --unless-gpu
+	@$(BIN)/vllm-overlay apply
+
+export SERVE_MODEL := $(or $(value MODEL),$(DEFAULT_MODEL))
+export SERVE_ARGS := $(value ARGS)
+serve: setup ## Serve a small chat model, or MODEL=... with vLLM's flags in ARGS='...'
+	@exec $(BIN)/python scripts/make_serve.py $(BIN)/vllm-overlay
+
+# The tests' servers run on the CPU, on a machine with a GPU too.
+test: setup ## Run every test that needs no GPU, image or cluster
+	@$(BIN)/python scripts/cpu_backend.py --optional
+	$(BIN)/pytest -m 'not gpu and not image and not chart'
+
+test-gpu: setup ## Run the tests that need a GPU
+	$(BIN)/pytest -m gpu
+
+lint: venv ## Run the linter, the format check and the type checker
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+try-vllm: ## Say which hunks move or break on vLLM VERSION=...
+	@$(PYTHON) scripts/try_vllm.py "$$VERSION"
+
+-include docker/image.mk charts/chart.mk

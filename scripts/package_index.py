@@ -1,0 +1,54 @@
+"""Fetches files from the Python package index, for the steps that no installer can do."""
+
+import hashlib
+import html
+import os
+import re
+import tarfile
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-overlay"
+
+
+def download(project: str, name_pattern: str, folder: Path) -> Path:
+    """Saves the project's first file whose name matches, checked against the index's hash."""
+    variables = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
+    index = next(filter(None, map(os.environ.get, variables)), "https://pypi.org/simple")
+    page = f"{index.rstrip('/')}/{project}/"
+    for link in re.findall(r'href="([^"]+)"', _read(page).decode()):
+        url, fragment = urllib.parse.urldefrag(urllib.parse.urljoin(page, html.unescape(link)))
+        name = urllib.parse.unquote(urllib.parse.urlsplit(url).path).rpartition("/")[2]
+        if re.fullmatch(name_pattern, name):
+            content = _read(url)
+            algorithm, _, digest = fragment.partition("=")
+            if algorithm == "sha256" and hashlib.sha256(content).hexdigest() != digest:
+                raise SystemExit(f"{name} arrived damaged. Try again.")
+            (folder / name).write_bytes(content)
+            return folder / name
+    raise SystemExit(f"The package index has no file of {project} that matches {name_pattern}.")
+
+
+def unpack_vllm_source(version: str, top: str, folder: Path) -> Path:
+    """Unpacks one top-level folder of vLLM's source release."""
+    with tarfile.open(download("vllm", re.escape(f"vllm-{version}.tar.gz"), folder)) as archive:
+        for member in archive:
+            parts = Path(member.name).parts[1:]
+            if parts[:1] == (top,) and ".." not in parts and member.isfile():
+                target = folder.joinpath(*parts)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(archive.extractfile(member).read())  # type: ignore[union-attr]
+    return folder / top
+
+
+def _read(url: str) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=180) as response:
+            return bytes(response.read())
+    except OSError as error:
+        raise SystemExit(
+            f"Cannot fetch {url}: {error}. Check the network, or name a mirror in UV_DEFAULT_INDEX."
+        ) from None

@@ -1,0 +1,1 @@
+"""How `vllm-overlay serve` starts vLLM. Imports neither vLLM nor torch."""

@@ -1,0 +1,1 @@
+CPU_LIBRARY = "vllm/_C_AVX2.abi3.so"
