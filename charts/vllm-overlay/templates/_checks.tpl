@@ -1,0 +1,55 @@
+{{/* The mistakes that values.schema.json cannot see, or cannot explain. No message repeats a value. */}}
+{{- define "overlay.checks" -}}
+{{- $values := .Values -}}
+{{- if not $values.model -}}
+{{- fail "model is not set. Add --set model=NAME, with a Hugging Face name or a folder in the pod." -}}
+{{- end -}}
+
+{{- $secret := "Put it in a Secret and set %s.secretName, which keeps it out of the pod's spec." -}}
+{{- $owned := dict
+  "--model" "Set model instead."
+  "--port" "Set service.port instead."
+  "--shutdown-timeout" "Set drainSeconds instead."
+  "--hf-token" (printf $secret "hfToken")
+  "--api-key" (printf $secret "apiKey") -}}
+{{- range $value, $flags := dict
+  "tensorParallelSize" (list "-tp" "--tensor-parallel-size")
+  "pipelineParallelSize" (list "-pp" "--pipeline-parallel-size")
+  "dataParallelSize" (list "-dp" "--data-parallel-size")
+  "prefillContextParallelSize" (list "-pcp" "--prefill-context-parallel-size") -}}
+{{- range $flags }}{{ $_ := set $owned . (printf "Set %s instead: the GPU count follows it." $value) }}{{ end -}}
+{{- end -}}
+{{- range $index, $item := $values.extraArgs -}}
+{{- $text := include "overlay.text" $item -}}
+{{- $given := regexFind "^--?[a-zA-Z][\\w.-]*" $text | replace "_" "-" -}}
+{{- range $flag, $advice := $owned -}}
+{{- /* vLLM takes the start of a long flag for the whole. */ -}}
+{{- if or (eq $given $flag) (and (gt (len $given) 4) (hasPrefix $given $flag)) -}}
+{{- fail (printf "extraArgs[%d] is %s. %s" $index $flag $advice) -}}
+{{- end -}}
+{{- end -}}
+{{- if regexMatch "^--?[a-zA-Z][\\w.-]*\\s" $text -}}
+{{- fail (printf "extraArgs[%d] has a space after %s. Make two items of it, or join them with =." $index $given) -}}
+{{- end -}}
+{{- end -}}
+
+{{- range $name, $value := dict "HF_TOKEN" "hfToken" "HUGGING_FACE_HUB_TOKEN" "hfToken" "VLLM_API_KEY" "apiKey" -}}
+{{- $given := get ($values.env | default dict) $name -}}
+{{- if and $given (not (kindIs "map" $given)) -}}
+{{- fail (printf "env.%s holds a secret. %s" $name (printf $secret $value)) -}}
+{{- end -}}
+{{- end -}}
+
+{{- $gpus := include "overlay.gpus" . -}}
+{{- range $kind, $amounts := $values.resources -}}
+{{- if and (kindIs "map" $amounts) (hasKey $amounts $values.gpuResource) -}}
+{{- if ne (get $amounts $values.gpuResource | toString) $gpus -}}
+{{- fail (printf "resources.%s.%s differs from the product of the parallel sizes, %s. Remove it and set tensorParallelSize." $kind $values.gpuResource $gpus) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{- if and $values.cache.size $values.cache.existingClaim -}}
+{{- fail "cache.size makes a claim and cache.existingClaim names one. Set only one of them." -}}
+{{- end -}}
+{{- end -}}

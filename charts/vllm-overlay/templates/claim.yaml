@@ -1,0 +1,17 @@
+{{- if .Values.cache.size -}}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "overlay.metadata" . | nindent 2 }}
+  annotations:
+    # It may hold hours of downloads. A release of the same name takes it up again.
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [{{ .Values.cache.accessMode }}]
+  {{- with .Values.cache.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ .Values.cache.size }}
+{{- end }}

@@ -1,0 +1,88 @@
+"""The rendered command line, in the hands of vLLM's own parser."""
+
+import json
+import os
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.chart.rendering import AWKWARD_TEXTS, CHART, EXAMPLES, as_started, helm_template, pod_spec
+
+pytestmark = pytest.mark.chart
+
+CASES = CHART.parents[2] / "shared/CASES.md"
+
+
+def reported_commands():
+    """The variables and the `vllm serve` line of each case."""
+    text = CASES.read_text().replace("\\\n", " ") if CASES.exists() else ""
+    lines = [shlex.split(line) for line in re.findall(r"^(?:\w+=\S+ +)*vllm serve .*", text, re.MULTILINE)]
+    return [
+        (dict(word.split("=", 1) for word in words[: words.index("vllm")]), words[words.index("vllm") :])
+        for words in lines
+    ]
+
+
+@pytest.fixture(scope="module")
+def vllm():
+    """Every command goes through one process, as importing vLLM is slow."""
+    sizes = "tensorParallelSize=2,pipelineParallelSize=3,dataParallelSize=4,prefillContextParallelSize=5"
+    specs = {
+        "sizes": pod_spec(f"--set=model=a/b,drainSeconds=77,{sizes}"),
+        **{path: pod_spec(f"--values={path}") for path in EXAMPLES},
+        **{text: pod_spec(model=text, extraArgs=["--served-model-name", text]) for text in AWKWARD_TEXTS},
+    }
+    commands = {name: as_started(spec)[0] for name, spec in specs.items()}
+    commands |= {case: command for case, (_, command) in enumerate(reported_commands())}
+    done = subprocess.run(
+        [sys.executable, Path(__file__).with_name("parse_with_vllm.py")],
+        input=json.dumps(list(commands.values())),
+        env=os.environ | {"VLLM_TARGET_DEVICE": "cpu", "HF_HUB_OFFLINE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    answer = json.loads(done.stdout.splitlines()[-1])
+    return {"flags": answer["flags"], **dict(zip(commands, answer["parsed"], strict=True))}
+
+
+def test_vllm_reads_the_values(vllm):
+    expected = {
+        "model_tag": "a/b",
+        "port": 8000,
+        "shutdown_timeout": 77,
+        "tensor_parallel_size": 2,
+        "pipeline_parallel_size": 3,
+        "data_parallel_size": 4,
+        "prefill_context_parallel_size": 5,
+    }
+    assert {name: vllm["sizes"][name] for name in expected} == expected
+
+
+@pytest.mark.parametrize("text", AWKWARD_TEXTS)
+def test_text_stays_text(vllm, text):
+    assert vllm[text]["model_tag"] == text
+    assert vllm[text]["served_model_name"] == [text]
+
+
+def test_every_flag_that_the_chart_does_not_set_is_allowed_in_extra_args(vllm):
+    flags, refused = list(vllm["flags"]), set()
+    while (done := helm_template(values={"model": "m", "extraArgs": flags})).returncode:
+        refused.add(flags.pop(int(re.search(r"extraArgs\[(\d+)\]", done.stderr)[1])))
+    sizes = {f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data", "prefill-context")}
+    others = {"--model", "--port", "--shutdown-timeout", "--hf-token", "--api-key"}
+    assert refused == sizes | {"-tp", "-pp", "-dp", "-pcp"} | others
+
+
+@pytest.mark.skipif(not CASES.exists(), reason="the reports are in ../shared, which is absent")
+@pytest.mark.parametrize("case", range(5))
+def test_each_example_is_its_cases_whole_command(vllm, case):
+    ours, reported = dict(vllm[EXAMPLES[case]]), dict(vllm[case])
+    assert ours.pop("model_tag").endswith(reported.pop("model_tag"))
+    assert ours == reported | {"shutdown_timeout": 120}
+    _, variables = as_started(pod_spec(f"--values={EXAMPLES[case]}"))
+    assert variables == reported_commands()[case][0] | {"HOME": "/home/vllm"}
