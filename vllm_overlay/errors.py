@@ -5,3 +5,18 @@ class OverlayError(Exception):
     """Something that the user can put right. The message names the cause and the fix."""
 
     exit_status = 2
+
+
+class CommunicationError(RuntimeError):
+    """A collective gave up because of `rank`. Nothing computed since may be used."""
+
+    def __init__(self, rank: int, message: str) -> None:
+        super().__init__(rank, message)
+        self.rank = rank
+
+    def __str__(self) -> str:
+        return str(self.args[1])
+
+
+class CommunicationTimeout(CommunicationError):
+    """`rank` died or stalled."""

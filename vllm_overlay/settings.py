@@ -41,11 +41,25 @@ def read_settings(environ: Mapping[str, str] | None = None) -> Settings:
     }
     return Settings(
         allreduce=_choice(values, "ALLREDUCE", get_args(AllReduceChoice)),
-        cache=Path(values["CACHE"]).expanduser() if "CACHE" in values else None,
+        cache=_expanded(values["CACHE"]) if "CACHE" in values else None,
         hang_timeout=_seconds(values, "HANG_TIMEOUT"),
         preflight=_choice(values, "PREFLIGHT", get_args(PreflightMode)),
         preflight_skip=frozenset(values.get("PREFLIGHT_SKIP", "").lower().replace(",", " ").split()),
     )
+
+
+def cache_folder() -> Path:
+    """By default inside vLLM's own cache, so that whatever keeps that keeps ours."""
+    if (chosen := read_settings().cache) is not None:
+        return chosen
+    user_cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    vllm_cache = os.environ.get("VLLM_CACHE_ROOT") or f"{user_cache}/vllm"
+    return _expanded(vllm_cache) / "overlay"
+
+
+def _expanded(path: str) -> Path:
+    """Path.expanduser raises for a user ID with no home, as containers have."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def _unquoted(value: str) -> str:

@@ -1,0 +1,151 @@
+// The mailbox protocol: how one warp swaps up to 31 Vectors with the matching warp of another rank.
+// vllm_overlay/kernels/layout.py mirrors the constants and structures.
+//
+// Each rank has an inbox that all ranks can write. Block b of one rank talks to block b of another through
+// two slots in each one's inbox, used in turn. Every slot has one writer and one reader.
+//
+// Arrival. Only an aligned 8-byte word is assumed to arrive whole, and in no order. So the lowest bit of
+// every word is a tag, which flips each time that word is written, and the reader waits for every tag. The
+// data bits that the tags displace travel in lane 0, the header. No value is reserved, nothing is cleared,
+// and no flag stands apart from its data, so there is no fence and no atomic.
+//
+// Reuse. A rank sends message k only after it has read message k-1, which the peer sent only after reading
+// message k-2. So the slot of k-2 is free for k. Short messages leave the later lanes out, so each lane
+// counts its own messages. The counts live on the device, where a replayed CUDA graph advances them too.
+//
+// Waiting. A block waits only for its twins, and the host launches no more blocks than fit on a GPU at once.
+#pragma once
+
+#include "ptx.cuh"
+
+constexpr int kMaxRanks = 8;
+constexpr int kPayload = 31;    // Vectors in a message: every lane but the header
+constexpr int kSlots = 2;
+constexpr int kLineLanes = 4;   // whole 64-byte lines are written, which the host takes without reading first
+constexpr u32 kAllLanes = ~0u;
+
+constexpr int kEagerPolls = 16;               // before a waiting warp backs off
+constexpr u64 kLongestNap = 50'000;           // nanoseconds, as are the next two
+constexpr u64 kWatchAfter = 1'000'000;        // waited before Control is read at all
+constexpr u64 kLongestTick = 100'000'000;     // a longer one is the clock being set or the machine paused
+
+enum Fault : u32 { kNoFault, kLate, kGone, kOtherCall, kStoppedElsewhere };
+
+// One for the group, in host memory.
+struct Control {
+  u64 stopped;                        // sticky: ends every wait, and voids every result since
+  u64 deadline;                       // nanoseconds; kept here so that captured graphs see it change
+  u64 halts;                          // whether stopping also ends the CUDA context
+  u64 gone[kMaxRanks];                // set by the hosts when that rank's process has ended
+  u64 faults[kMaxRanks][kMaxRanks];   // [who gave up][on whom]
+};
+
+struct Group {
+  Vector* inboxes[kMaxRanks];   // each [block][sender][slot][lane]
+  Control* control;
+  u32* counts;                  // this rank's own, [block][peer][lane]
+  int rank, size;
+};
+
+// A whole warp makes one Channel and calls it together.
+class Channel {
+ public:
+  // `call` describes the collective. Ranks that disagree about it stop rather than add unrelated numbers.
+  __device__ Channel(const Group& group, int peer, u32 call)
+      : group_(group), peer_(peer), call_(call), lane_(threadIdx.x),
+        count_(group.counts + (blockIdx.x * group.size + peer) * 32 + lane_), sent_(*count_) {}
+
+  __device__ ~Channel() {
+    if (peer_ != group_.rank) *count_ = sent_;
+  }
+
+  // Lanes 1 to `length` give a Vector and get the peer's. Once the group has stopped they get zeros.
+  __device__ Vector exchange(Vector mine, int length) {
+    if (peer_ == group_.rank) return mine;
+    if (stopped_) return {};
+    const bool used = lane_ / kLineLanes <= length / kLineLanes;
+    const u64 tag = ~sent_ / kSlots & 1;  // inboxes start as zeros, so the first tag is 1
+    const u32 stamp = (call_ + sent_) << 1;
+
+    const u64 lows = __ballot_sync(kAllLanes, mine.low & 1), highs = __ballot_sync(kAllLanes, mine.high & 1);
+    if (lane_ == 0) mine = {lows << 32 | stamp, highs << 32};
+    if (used) store_system(slot(peer_, group_.rank), with_lowest_bits(mine, tag, tag));
+
+    Vector theirs = {};
+    Fault fault = await(used ? slot(group_.rank, peer_) : nullptr, tag, theirs);
+    sent_ += used;
+    if (!fault && __any_sync(kAllLanes, lane_ == 0 && (u32(theirs.low) & ~1u) != stamp)) fault = kOtherCall;
+    if (fault) {
+      stop(fault);
+      return {};
+    }
+    const u32 their_lows = __shfl_sync(kAllLanes, u32(theirs.low >> 32), 0);
+    const u32 their_highs = __shfl_sync(kAllLanes, u32(theirs.high >> 32), 0);
+    return with_lowest_bits(theirs, their_lows >> lane_ & 1, their_highs >> lane_ & 1);
+  }
+
+ private:
+  __device__ static Vector with_lowest_bits(Vector value, u64 low, u64 high) {
+    return {(value.low & ~1ull) | low, (value.high & ~1ull) | high};
+  }
+
+  __device__ Vector* slot(int reader, int writer) const {
+    return group_.inboxes[reader] + ((blockIdx.x * group_.size + writer) * kSlots + sent_ % kSlots) * 32 + lane_;
+  }
+
+  // Polls until every lane that has a slot has seen both its tags. A lane that has stops polling.
+  __device__ Fault await(const Vector* from, u64 tag, Vector& value) const {
+    auto arrived = [&] {
+      if (from) {
+        value = load_system(from);
+        if ((value.low & 1) == tag && (value.high & 1) == tag) from = nullptr;
+      }
+      return !__any_sync(kAllLanes, from != nullptr);
+    };
+#pragma unroll 1
+    for (int polls = 0; polls < kEagerPolls; ++polls)
+      if (arrived()) return kNoFault;
+
+    // Naps grow with the wait, so polls leave a narrow link to the writes and still add little delay.
+    for (u64 waited = 0, before = nanoseconds();;) {
+      __nanosleep(u32(min(waited / 32, kLongestNap)));
+      const u64 now = nanoseconds();
+      waited += min(now - before, kLongestTick);
+      before = now;
+      const u32 fault = __shfl_sync(kAllLanes, lane_ == 0 && waited > kWatchAfter ? u32(watch(waited)) : 0u, 0);
+      if (arrived()) return kNoFault;  // a peer may have sent its last message and then left
+      if (fault) return Fault(fault);
+    }
+  }
+
+  __device__ Fault watch(u64 waited) const {
+    const Control* control = group_.control;
+    const u64 deadline = load_system(&control->deadline);
+    if (load_system(&control->gone[peer_])) return kGone;
+    // Ranks that wait for a waiting rank expire together. All of them record it, and the host follows the chain.
+    if (load_system(&control->stopped)) return waited > deadline / 2 ? kLate : kStoppedElsewhere;
+    return waited > deadline ? kLate : kNoFault;
+  }
+
+  // The fence puts `stopped` in memory before anything that this rank computes from now on.
+  __device__ void stop(Fault fault) {
+    stopped_ = true;
+    if (lane_ == 0) {
+      Control* control = group_.control;
+      u64* record = &control->faults[group_.rank][peer_];
+      if (fault != kStoppedElsewhere && !load_system(record)) store_system(record, fault);
+      store_system(&control->stopped, 1);
+      fence_system();
+      if (load_system(&control->halts)) halt();
+    }
+    __syncwarp();
+  }
+
+  const Group& group_;
+  const int peer_;
+  const u32 call_;
+  const int lane_;
+  u32* const count_;
+  u32 sent_;
+  bool stopped_ = false;
+};

@@ -1,0 +1,104 @@
+"""Compiles csrc/ with NVRTC, which needs no driver, and keeps the results."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+from cuda.bindings import nvrtc
+
+from vllm_overlay import resources
+from vllm_overlay.kernels.status import CudaError, checked
+from vllm_overlay.settings import cache_folder
+
+ARCHITECTURES = (80, 86, 89, 90, 100, 120, 121)
+"""Compiled ahead of time. Any other from 80 up is compiled at first use."""
+
+BAKED = Path(__file__).with_name("baked")
+"""Filled by the image build, and searched before the cache."""
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def sources() -> list[Path]:
+    return sorted(resources.folder("csrc").glob("*.cu"))
+
+
+def cubin(source: Path, architecture: int) -> bytes:
+    """The machine code for one file. A cache that is damaged or cannot be written only costs time."""
+    name = _cache_name(source, architecture)
+    cache = cache_folder() / "kernels"
+    code = _read(BAKED / name) or _read(cache / name)
+    if code is None:
+        code = _compile(source, architecture)
+        with contextlib.suppress(OSError):
+            _write(cache / name, code)
+    return code
+
+
+def compile_into(folder: Path, source: Path, architecture: int) -> Path:
+    path = folder / _cache_name(source, architecture)
+    if _read(path) is None:
+        _write(path, _compile(source, architecture))
+    return path
+
+
+def _options(architecture: int) -> list[bytes]:
+    return [f"--gpu-architecture=sm_{architecture}".encode(), b"--std=c++17"]
+
+
+def _headers(source: Path) -> dict[bytes, bytes]:
+    return {path.name.encode(): path.read_bytes() for path in sorted(source.parent.glob("*.cuh"))}
+
+
+def _cache_name(source: Path, architecture: int) -> str:
+    inputs = [source.read_bytes(), *_headers(source).values(), *_options(architecture)]
+    key = hashlib.sha256(b"\0".join(inputs)).hexdigest()[:16]
+    return f"{source.stem}-sm_{architecture}-{key}.cubin"
+
+
+def _compile(source: Path, architecture: int) -> bytes:
+    headers, options = _headers(source), _options(architecture)
+    program = checked(
+        nvrtc.nvrtcCreateProgram,
+        source.read_bytes(),
+        source.name.encode(),
+        len(headers),
+        list(headers.values()),
+        list(headers),
+    )
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != 0:
+            log = bytes(checked(nvrtc.nvrtcGetProgramLogSize, program))
+            checked(nvrtc.nvrtcGetProgramLog, program, log)
+            reason = log.rstrip(b"\0\n").decode(errors="replace")
+            raise CudaError(f"NVRTC cannot compile {source.name} for sm_{architecture}: {reason}")
+        code = bytes(checked(nvrtc.nvrtcGetCUBINSize, program))
+        checked(nvrtc.nvrtcGetCUBIN, program, code)
+        return code
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _read(path: Path) -> bytes | None:
+    """The driver takes a cubin without a length, so a file cut short must never reach it."""
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    code, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
+    return code if hashlib.sha256(code).digest() == digest else None
+
+
+def _write(path: Path, code: bytes) -> None:
+    """By rename, so that ranks may race."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
+    try:
+        with os.fdopen(descriptor, "wb") as file:
+            os.fchmod(descriptor, 0o644)
+            file.write(code + hashlib.sha256(code).digest())
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
