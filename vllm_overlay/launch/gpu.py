@@ -2,17 +2,13 @@
 
 import os
 
-import pynvml
+from vllm_overlay.machine.live import read_machine
 
 
 def why_no_gpu() -> str | None:
     if os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1"):
         return "CUDA_VISIBLE_DEVICES hides every GPU"
-    try:
-        pynvml.nvmlInit()
-        try:
-            return None if pynvml.nvmlDeviceGetCount() else "the NVIDIA driver lists none"
-        finally:
-            pynvml.nvmlShutdown()
-    except pynvml.NVMLError as error:
-        return f"the NVIDIA driver does not answer: {error}"
+    machine = read_machine()
+    if machine.gpus:
+        return None
+    return f"NVML says: {machine.nvml_error}" if machine.nvml_error else "the NVIDIA driver lists none"

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.support import models
+from vllm_overlay.launch.cpu import has_cpu_backend
+from vllm_overlay.launch.gpu import why_no_gpu
+from vllm_overlay.patching.installation import Installation
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        if reason := why_no_gpu():
+            pytest.skip(f"needs a GPU, and found none ({reason})")
+    elif item.get_closest_marker("server") and not has_cpu_backend(Installation.find()):
+        pytest.skip("needs vLLM's CPU back end, which `make test` builds on x86-64")
+
+
+@pytest.fixture(scope="session")
+def tiny_minimax(tmp_path_factory):
+    """The folder of a seeded float32 MiniMax-M2, with a tokenizer and a chat template."""
+    return models.save_minimax_m2(tmp_path_factory.mktemp("tiny-minimax-m2"))
