@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 _BEFORE_JSON = re.compile(r"(-[\w.+-]+=)?(?=[{\[])")
-_SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+(?!\S)""", re.DOTALL)
+_SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\[^\r\n]|'[^']*'|"(?:[^"\\]|\\.)*")+(?=\s|\\\s|$)""", re.DOTALL)
 _SPACE = re.compile(r"(?:\s|\\\r?\n)*")
 
 
@@ -21,7 +21,7 @@ def split_arguments(text: str) -> list[str]:
         elif end := _length(_SHELL_WORD, text):
             words += shlex.split(text[:end])
         else:
-            sys.exit(f"make serve: ARGS has a quote that is never closed, in: {text}")
+            sys.exit(f"make serve: ARGS has a quote that is never closed, or a stray backslash, in: {text}")
         text = text[end:]
     return words
 

@@ -1,7 +1,9 @@
 """Fetches files from the Python package index, for the steps that no installer can do."""
 
+import base64
 import hashlib
 import html
+import http.client
 import os
 import re
 import tarfile
@@ -18,7 +20,7 @@ def download(project: str, name_pattern: str, folder: Path) -> Path:
     """Saves the project's first file whose name matches, checked against the index's hash."""
     variables = ("UV_DEFAULT_INDEX", "UV_INDEX_URL", "PIP_INDEX_URL")
     index = next(filter(None, map(os.environ.get, variables)), "https://pypi.org/simple")
-    page = f"{index.rstrip('/')}/{project}/"
+    page = f"{index.rstrip('/')}/{project}/" + ("index.html" if index.startswith("file:") else "")
     for link in re.findall(r'href="([^"]+)"', _read(page).decode()):
         url, fragment = urllib.parse.urldefrag(urllib.parse.urljoin(page, html.unescape(link)))
         name = urllib.parse.unquote(urllib.parse.urlsplit(url).path).rpartition("/")[2]
@@ -45,10 +47,17 @@ def unpack_vllm_source(version: str, top: str, folder: Path) -> Path:
 
 
 def _read(url: str) -> bytes:
+    """A private index's login stands in its URL, and stays out of messages and redirects."""
+    parts = urllib.parse.urlsplit(url)
+    login, _, host = parts.netloc.rpartition("@")
+    request = urllib.request.Request(url.replace(parts.netloc, host, 1))
+    if login:
+        token = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        request.add_unredirected_header("Authorization", f"Basic {token}")
     try:
-        with urllib.request.urlopen(url, timeout=180) as response:
+        with urllib.request.urlopen(request, timeout=180) as response:
             return bytes(response.read())
-    except OSError as error:
+    except (OSError, http.client.HTTPException) as error:
         raise SystemExit(
-            f"Cannot fetch {url}: {error}. Check the network, or name a mirror in UV_DEFAULT_INDEX."
+            f"Cannot fetch {request.full_url}: {error}. Check the network, or set UV_DEFAULT_INDEX."
         ) from None

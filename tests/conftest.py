@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support import models
+from tests.support.sandbox import Sandbox
 from vllm_overlay.launch.cpu import has_cpu_backend
 from vllm_overlay.launch.gpu import why_no_gpu
 from vllm_overlay.patching.installation import Installation
@@ -18,3 +19,8 @@ def pytest_runtest_setup(item):
 def tiny_minimax(tmp_path_factory):
     """The folder of a seeded float32 MiniMax-M2, with a tokenizer and a chat template."""
     return models.save_minimax_m2(tmp_path_factory.mktemp("tiny-minimax-m2"))
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    return Sandbox(tmp_path)

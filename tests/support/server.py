@@ -118,10 +118,13 @@ def launch(model, *arguments, env=None, command=VLLM, stock=False, small=True):
 
     env: variables to add; None as a value unsets one.
     stock: run on an unpatched copy of vLLM.
-    small: add SMALL_ARGUMENTS and CPU_ENVIRONMENT.
+    small: add SMALL_ARGUMENTS and CPU_ENVIRONMENT. Nothing compiles without --no-enforce-eager.
     """
     with tempfile.TemporaryDirectory(prefix="server-") as folder:
-        environment = os.environ | _ALWAYS | (CPU_ENVIRONMENT if small else {}) | (env or {})
+        environment = os.environ | _ALWAYS | (CPU_ENVIRONMENT if small else {})
+        if small and "--no-enforce-eager" not in arguments:
+            environment["TORCH_COMPILE_DISABLE"] = "1"  # Or some layers compile during the first request.
+        environment |= env or {}
         if stock:
             paths = [stock_copy(Path(folder, "stock")).root, environment.get("PYTHONPATH")]
             environment["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)

@@ -21,16 +21,17 @@ def has_cpu_backend(installation: Installation) -> bool:
 def cpu_defaults(arguments: Sequence[str], environ: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """The flags and variables to add. Each is left out if the user has had any say in its matter."""
     given = _Given(arguments)
-    flags = []
+    flags, variables = [], {"VLLM_TARGET_DEVICE": "cpu"}
     if not given.any("enforce-eager", "no-enforce-eager", "compilation-config", "optimization-level"):
         flags += ["--enforce-eager"]
+        # Some layers compile even so, which needs Python's headers and holds up the first request.
+        variables["TORCH_COMPILE_DISABLE"] = "1"
     sized = given.any("kv-cache-memory-bytes", "gpu-memory-utilization", "num-gpu-blocks-override")
     if not sized and not environ.get("VLLM_CPU_KVCACHE_SPACE"):
         flags += ["--kv-cache-memory-bytes", str(KV_CACHE_BYTES)]
     if not given.any("max-model-len"):
         flags += ["--max-model-len", "auto"]
 
-    variables = {"VLLM_TARGET_DEVICE": "cpu"}
     if not environ.get("VLLM_CPU_OMP_THREADS_BIND"):
         # vLLM's binding wants a NUMA node for each rank.
         ranks = 1
