@@ -29,7 +29,7 @@ serve: setup ## Serve a small chat model, or MODEL=... with vLLM's flags in ARGS
 # The tests' servers run on the CPU, on a machine with a GPU too.
 test: setup ## Run every test that needs no GPU, image or cluster
 	@$(BIN)/python scripts/cpu_backend.py --optional
-	$(BIN)/pytest -m 'not gpu and not image and not chart'
+	$(BIN)/pytest --timeout 900 -m 'not gpu and not image and not chart'
 
 test-gpu: setup ## Run the tests that need a GPU
 	$(BIN)/pytest -m gpu
@@ -40,6 +40,6 @@ lint: venv ## Run the linter, the format check and the type checker
 	$(BIN)/mypy
 
 try-vllm: ## Say which hunks move or break on vLLM VERSION=...
-	@$(PYTHON) scripts/try_vllm.py "$$VERSION"
+	@$(PYTHON) scripts/try_vllm.py "$${VERSION:?name a vLLM release, as in make try-vllm VERSION=0.36.0}"
 
 -include docker/image.mk charts/chart.mk

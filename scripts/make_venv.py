@@ -44,14 +44,19 @@ def main() -> int:
     python, stamp = venv / "bin/python", venv / ".installed"
     sources = (CHECKOUT / "pyproject.toml", CHECKOUT / "vllm_overlay/__init__.py")
     inputs = bytes(CHECKOUT) + b"".join(source.read_bytes() for source in sources)
-    if python.exists() and stamp.exists() and stamp.read_bytes() == inputs:
+    if (
+        all(path.exists() for path in (python, venv / "bin/vllm-overlay", stamp))
+        and stamp.read_bytes() == inputs
+    ):
         return 0
     uv = find_uv()
     if not python.exists():
         # If this Python will not do, uv finds or fetches one that does.
         fits = OLDEST_PYTHON <= sys.version_info[:2] <= NEWEST_PYTHON
         request = sys.executable if fits else "{}.{}".format(*NEWEST_PYTHON)
-        if status := subprocess.call([uv, "venv", "--quiet", "--allow-existing", "--python", request, venv]):
+        if status := subprocess.call(
+            [uv, "venv", "-q", "--seed", "--allow-existing", "--python", request, venv]
+        ):
             return status
     status = subprocess.call([uv, "pip", "install", "--python", python, "-e", ".[test,lint]"], cwd=CHECKOUT)
     if status == 0:

@@ -31,7 +31,7 @@ def download(project: str, name_pattern: str, folder: Path) -> Path:
                 raise SystemExit(f"{name} arrived damaged. Try again.")
             (folder / name).write_bytes(content)
             return folder / name
-    raise SystemExit(f"The package index has no file of {project} that matches {name_pattern}.")
+    raise SystemExit(f"The package index has no {name_pattern}.".replace("\\", ""))
 
 
 def unpack_vllm_source(version: str, top: str, folder: Path) -> Path:

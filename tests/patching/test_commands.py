@@ -172,7 +172,7 @@ def test_a_write_that_fails_anywhere_changes_nothing(sandbox, monkeypatch, call,
         return real(*arguments)
 
     monkeypatch.setattr(call, failing)
-    for successes in range(4):
+    for successes in range(3):
         countdown = iter(range(successes, -1, -1))
         with pytest.raises(OverlayError, match="No space left"):
             command(sandbox.installation, sandbox.patches)

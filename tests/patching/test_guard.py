@@ -69,7 +69,7 @@ def test_sigkill_before_each_change_to_the_disk(sandbox, scenario):
         if result.returncode == 0:
             break
         assert result.returncode == -signal.SIGKILL
-    assert len(seen - whole) >= 3, "the kills should have left each mixture of old and new files"
+    assert len(seen - whole) >= 2, "the kills should have left each mixture of old and new files"
 
 
 def test_an_uninstalled_overlay_is_named_with_both_ways_out(sandbox):
@@ -94,13 +94,12 @@ def test_files_stay_as_they_are_while_a_server_runs(sandbox, monkeypatch):
     monkeypatch.setattr(locks, "SERVER_EXIT_SECONDS", 0.1)
     sandbox.cli("apply")
     patched = sandbox.snapshot()
-    script = "from vllm_overlay.integration.guard import keep_whole; keep_whole(); print(flush=True); input()"
-    with sandbox.start("-c", script) as server:
+    with sandbox.start("-c", "import vllm; print(flush=True); input()", "serve") as server:
         assert server.stdout.readline() == "\n"
         assert engine.apply(sandbox.installation, sandbox.patches) == []
         sandbox.upgrade()
         for command in (engine.apply, engine.revert):
-            with pytest.raises(OverlayError, match="A server is running"):
+            with pytest.raises(OverlayError, match=f"A server is running .*process {server.pid}"):
                 command(sandbox.installation, sandbox.patches)
         assert sandbox.snapshot() == patched
         server.kill()

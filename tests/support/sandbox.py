@@ -41,7 +41,7 @@ def edit(path, old, new):
 
 
 class Sandbox:
-    """It has the real guard, in vLLM's real files, and two patches that share vllm/one.py."""
+    """It has the real guard, in vLLM's real __init__.py, and two patches that share vllm/one.py."""
 
     def __init__(self, folder: Path):
         self.folder, self.site, self.overlay = folder, folder / "site", folder / "overlay"

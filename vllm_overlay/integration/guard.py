@@ -1,7 +1,6 @@
-"""Keeps a half-patched vLLM from running.
+"""Keeps a half-patched vLLM from running."""
 
-Patches from earlier versions of the overlay call these functions too, so their names never change.
-"""
+import sys
 
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.patching import engine, locks
@@ -10,16 +9,15 @@ from vllm_overlay.patching.installation import Installation
 
 
 def require_whole() -> None:
-    """Runs as vLLM is imported. SystemExit gets past the many places that catch a failed import."""
+    """Runs as vLLM is imported. Earlier overlays' patches call it too, so its name never changes."""
     try:
-        status = engine.status(Installation.find(), load_patches())
+        installation = Installation.find()
+        # Here, and not in vLLM's serve command: the imports before that one take seconds.
+        if sys.argv[1:2] == ["serve"]:
+            locks.mark_serving(installation)
+        status = engine.status(installation, load_patches())
         if status.state != "patched":
             raise OverlayError(status.message)
     except OverlayError as error:
+        # This gets past the many places that catch a failed import.
         raise SystemExit(f"vllm-overlay: refusing to run a half-patched vLLM. {error}") from None
-
-
-def keep_whole() -> None:
-    """Runs as a server starts. From here on, apply and revert refuse to change its files."""
-    locks.mark_serving(Installation.find())
-    require_whole()

@@ -4,6 +4,8 @@ import base64
 import csv
 import hashlib
 import importlib.util
+import shlex
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,8 @@ from pathlib import Path
 from vllm_overlay import VLLM_VERSION
 from vllm_overlay.errors import OverlayError
 
-REINSTALL = f"pip install --force-reinstall --no-deps vllm=={VLLM_VERSION}"
+INSTALL = f"{shlex.quote(sys.executable)} -m pip install vllm=={VLLM_VERSION}"
+REINSTALL = f"{INSTALL} --force-reinstall --no-deps"
 
 
 def record_hash(content: bytes) -> str:
@@ -28,7 +31,7 @@ class Installation:
         spec = importlib.util.find_spec("vllm")
         # A folder that an uninstall left behind has a spec, but no origin.
         if spec is None or spec.origin is None:
-            raise OverlayError(f"vLLM is not installed. Run `pip install vllm=={VLLM_VERSION}`.")
+            raise OverlayError(f"vLLM is not installed. Run `{INSTALL}`.")
         # Links stay unresolved: they may lead into a package cache that other environments share.
         return cls.at(Path(spec.origin).absolute().parent.parent)
 
@@ -69,5 +72,5 @@ class Installation:
             return None
         return (
             f"{self.package} is vLLM {self.version}, and the patches fit only {VLLM_VERSION}. "
-            f"Run `pip install vllm=={VLLM_VERSION}`."
+            f"Run `{INSTALL}`."
         )

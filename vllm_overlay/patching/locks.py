@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,7 +24,8 @@ def turn(installation: Installation, *, writing: bool) -> Iterator[None]:
 
 def mark_serving(installation: Installation) -> None:
     """Holds until this process ends. A server imports modules and starts workers at any time."""
-    _lock(os.open(installation.package, os.O_RDONLY), fcntl.LOCK_SH)
+    with turn(installation, writing=False):
+        _lock(os.open(installation.package, os.O_RDONLY), fcntl.LOCK_SH)
 
 
 @contextlib.contextmanager
@@ -35,10 +37,18 @@ def no_server(installation: Installation) -> Iterator[None]:
             if time.monotonic() > deadline:
                 raise OverlayError(
                     f"A server is running from {installation.package}, and would be left half-patched. "
-                    "Stop it first."
+                    f"Stop it first (process {', '.join(_holders(folder)) or 'unknown'})."
                 )
             time.sleep(0.1)
         yield
+
+
+def _holders(folder: int) -> list[str]:
+    try:
+        table = Path("/proc/locks").read_text()
+    except OSError:
+        return []
+    return re.findall(rf"FLOCK +\w+ +READ +([1-9]\d*) +\w+:\w+:{os.fstat(folder).st_ino} ", table)
 
 
 @contextlib.contextmanager
