@@ -1,0 +1,66 @@
+"""Real servers in the image, offline."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+from tests.chart.rendering import as_started, pod_spec
+from tests.support.models import CHAT_MODEL
+from tests.support.packaging import run
+from tests.support.server import CPU_ENVIRONMENT, SMALL_ARGUMENTS
+
+pytestmark = pytest.mark.image
+
+VARIABLES = CPU_ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+NAME = """{"a b": "it's $(id) \\"quoted\\""}"""
+QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
+
+
+def copy_model(cache):
+    files = ["*.json", "*.txt", "model.safetensors"]
+    repository = Path(snapshot_download(CHAT_MODEL, allow_patterns=files)).parents[1]
+    shutil.copytree(repository, cache / "hub" / repository.name, ignore=shutil.ignore_patterns("blobs"))
+
+
+def test_as_root_with_the_official_images_command_and_mount(image, new_volume):
+    cache = new_volume()
+    copy_model(cache)
+    arguments = [CHAT_MODEL, *SMALL_ARGUMENTS, "--served-model-name", NAME]
+    with image.start(*arguments, volumes={"/root/.cache/huggingface": cache}, env=VARIABLES) as container:
+        container.wait_until_healthy()
+        reply = json.loads(run(*container.curl("/v1/chat/completions", QUESTION | {"max_tokens": 16})))
+        assert "Paris" in reply["choices"][0]["message"]["content"]
+        assert reply["model"] == NAME
+        assert Path(f"/proc/{container.pid}/exe").readlink().name == "python3.14"
+        os.kill(container.pid, signal.SIGTERM)
+        assert container.process.wait(60) == 0
+
+
+def test_the_charts_pod_answers_its_probes_and_drains(image, new_volume):
+    spec = pod_spec(model=CHAT_MODEL, extraArgs=SMALL_ARGUMENTS, env=VARIABLES)
+    arguments, variables = as_started(spec)
+    (wanted,) = spec["containers"]
+    volumes = {mount["mountPath"]: new_volume() for mount in wanted["volumeMounts"]}
+    copy_model(volumes["/home/vllm"] / ".cache/huggingface")
+    run("chown", "-R", "4321", volumes["/home/vllm"])
+
+    with image.start(*arguments, user=4321, read_only=True, volumes=volumes, env=variables) as container:
+        container.wait_until_healthy()
+        assert container.answers(wanted["readinessProbe"]["httpGet"]["path"])
+
+        body = QUESTION | {"max_tokens": 60, "ignore_eos": True, "stream": True}
+        request = container.curl("/v1/chat/completions", body)
+        with subprocess.Popen(request, stdout=subprocess.PIPE, text=True) as client:
+            assert client.stdout.readline().startswith("data:")
+            assert container.answers(wanted["livenessProbe"]["httpGet"]["path"])
+            os.kill(container.pid, signal.SIGTERM)
+            assert '"finish_reason":"length"' in client.stdout.read()
+        assert container.process.wait(60) == 0
+        assert "draining in-flight requests" in container.log
+    assert any((volumes["/home/vllm"] / ".cache/vllm").iterdir())
