@@ -48,6 +48,11 @@ def read_settings(environ: Mapping[str, str] | None = None) -> Settings:
     )
 
 
+def hang_timeout(step_timeout: float) -> float:
+    """Seconds. `step_timeout` is vLLM's VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS."""
+    return read_settings().hang_timeout or max(float(step_timeout), 1)
+
+
 def cache_folder() -> Path:
     """By default inside vLLM's own cache, so that whatever keeps that keeps ours."""
     if (chosen := read_settings().cache) is not None:

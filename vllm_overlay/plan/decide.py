@@ -1,6 +1,8 @@
 """Decides how a tensor-parallel group communicates."""
 
-from dataclasses import asdict, dataclass
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vllm_overlay.machine.model import Machine
@@ -34,14 +36,28 @@ class Request:
 class Plan:
     path: Path
     peer_memory: bool
-    """Whether anything but NCCL may map another GPU's memory."""
+    """Whether vLLM's own kernels may map another GPU's memory. NCCL decides for itself."""
     reasons: tuple[str, ...]
+    one_host: bool = True
+    forced: bool = False
+    """Whether our kernels take every size, even where NCCL is faster."""
 
     def __str__(self) -> str:
         return f"{_WORDS[self.path]} ({'; '.join(self.reasons)})"
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        return {"path": self.path, "peer_memory": self.peer_memory, "reasons": list(self.reasons)}
+
+    def fall_back(self, reason: str) -> "Plan":
+        """What is left when this plan fails its proof."""
+        return Plan("nccl", False, (*self.reasons, reason))
+
+
+def nccl_p2p_disabled(environ: Mapping[str, str]) -> bool:
+    """NCCL reads the number at the start of the value, and acts on 1 alone."""
+    if re.match(r"\s*\+?0*1(?!\d)", environ.get("NCCL_P2P_DISABLE", "")):
+        return True
+    return environ.get("NCCL_P2P_LEVEL") in ("LOC", "0")
 
 
 def make_plan(machine: Machine, request: Request) -> Plan:
@@ -51,9 +67,45 @@ def make_plan(machine: Machine, request: Request) -> Plan:
     if request.allreduce == "nccl":
         return Plan("nccl", False, ("VLLM_OVERLAY_ALLREDUCE=nccl",))
     if request.hosts > 1:
-        return Plan("upstream", False, (f"the group spans {request.hosts} hosts",))
-    if request.allreduce == "host":
-        return Plan("host", False, ("VLLM_OVERLAY_ALLREDUCE=host",))
-    if machine.nvlink_full_mesh:
-        return Plan("upstream", True, ("NVLink joins every pair of GPUs",))
-    return Plan("host", False, ("not every pair of GPUs has NVLink",))
+        return replace(_upstream(request, f"the group spans {request.hosts} hosts"), one_host=False)
+    reason = (
+        "VLLM_OVERLAY_ALLREDUCE=host" if request.allreduce == "host" else _lack_of_nvlink(machine, request)
+    )
+    if reason is None:
+        return _upstream(request, "NVLink joins every pair of GPUs")
+    plan = Plan("host", False, (reason,), forced=request.allreduce == "host")
+    obstacle = _obstacle_to_mailboxes(machine, request)
+    return plan.fall_back(obstacle) if obstacle else plan
+
+
+def _upstream(request: Request, reason: str) -> Plan:
+    if request.nccl_p2p_disabled:
+        return Plan("nccl", False, (reason, "NCCL_P2P_DISABLE=1"))
+    if request.custom_all_reduce_disabled:
+        return Plan("nccl", False, (reason, "--disable-custom-all-reduce"))
+    return Plan("upstream", True, (reason,))
+
+
+def _lack_of_nvlink(machine: Machine, request: Request) -> str | None:
+    uuids = [gpu.uuid for gpu in machine.gpus if gpu.uuid]
+    if len(set(uuids)) < len(uuids):
+        return "ranks share a GPU"
+    if machine.p2p_all_pairs is False:
+        return "not every pair of GPUs has peer access"
+    if machine.nvlink_full_mesh is None:
+        return "the GPUs' wiring is unknown"
+    if not machine.nvlink_full_mesh:
+        return "not every pair of GPUs has NVLink"
+    return "NCCL_P2P_DISABLE=1" if request.nccl_p2p_disabled else None
+
+
+def _obstacle_to_mailboxes(machine: Machine, request: Request) -> str | None:
+    if request.ranks > MAX_RANKS:
+        return f"our kernels take at most {MAX_RANKS} ranks"
+    for gpu in machine.gpus:
+        if gpu.compute_capability is not None and gpu.compute_capability < OLDEST_GPU:
+            has, needed = (".".join(map(str, version)) for version in (gpu.compute_capability, OLDEST_GPU))
+            return f"GPU {gpu.index} has compute capability {has}, and our kernels need {needed}"
+    if request.dual_batch_overlap:
+        return "--enable-dbo reduces on two streams at once"
+    return None
