@@ -35,6 +35,7 @@ enum Fault : u32 { kNoFault, kLate, kGone, kOtherCall, kStoppedElsewhere };
 struct Control {
   u64 stopped;                        // sticky: ends every wait, and voids every result since
   u64 deadline;                       // nanoseconds; kept here so that captured graphs see it change
+  u64 excuses;                        // changes while a rank is compiling, which restarts every deadline
   u64 halts;                          // whether stopping also ends the CUDA context
   u64 gone[kMaxRanks];                // set by the hosts when that rank's process has ended
   u64 faults[kMaxRanks][kMaxRanks];   // [who gave up][on whom]
@@ -85,6 +86,10 @@ class Channel {
   }
 
  private:
+  struct Patience {
+    u64 excuses = 0, excused_until = 0;
+  };
+
   __device__ static Vector with_lowest_bits(Vector value, u64 low, u64 high) {
     return {(value.low & ~1ull) | low, (value.high & ~1ull) | high};
   }
@@ -107,19 +112,23 @@ class Channel {
       if (arrived()) return kNoFault;
 
     // Naps grow with the wait, so polls leave a narrow link to the writes and still add little delay.
+    Patience patience;
     for (u64 waited = 0, before = nanoseconds();;) {
       __nanosleep(u32(min(waited / 32, kLongestNap)));
       const u64 now = nanoseconds();
       waited += min(now - before, kLongestTick);
       before = now;
-      const u32 fault = __shfl_sync(kAllLanes, lane_ == 0 && waited > kWatchAfter ? u32(watch(waited)) : 0u, 0);
+      const bool watches = lane_ == 0 && waited > kWatchAfter;
+      const u32 fault = __shfl_sync(kAllLanes, u32(watches ? watch(waited, patience) : kNoFault), 0);
       if (arrived()) return kNoFault;  // a peer may have sent its last message and then left
       if (fault) return Fault(fault);
     }
   }
 
-  __device__ Fault watch(u64 waited) const {
+  __device__ Fault watch(u64 waited, Patience& patience) const {
     const Control* control = group_.control;
+    if (const u64 excuses = load_system(&control->excuses); excuses != patience.excuses) patience = {excuses, waited};
+    waited -= patience.excused_until;
     const u64 deadline = load_system(&control->deadline);
     if (load_system(&control->gone[peer_])) return kGone;
     // Ranks that wait for a waiting rank expire together. All of them record it, and the host follows the chain.

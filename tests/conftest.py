@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import models
+from tests.support import emulator, models
 from tests.support.sandbox import Sandbox
 from vllm_overlay.launch.cpu import has_cpu_backend
 from vllm_overlay.launch.gpu import why_no_gpu
@@ -24,3 +24,10 @@ def tiny_minimax(tmp_path_factory):
 @pytest.fixture
 def sandbox(tmp_path):
     return Sandbox(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def emulated_gpus(tmp_path_factory):
+    from tests.support.rigs import Rig  # imports torch, which most tests do without
+
+    return Rig(emulator.build(tmp_path_factory.mktemp("emulator")))

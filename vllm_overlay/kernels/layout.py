@@ -27,6 +27,7 @@ class Control(Structure):
     _fields_ = (
         ("stopped", c_uint64),
         ("deadline", c_uint64),
+        ("excuses", c_uint64),
         ("halts", c_uint64),
         ("gone", c_uint64 * MAX_RANKS),
         ("faults", c_uint64 * MAX_RANKS * MAX_RANKS),

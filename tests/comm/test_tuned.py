@@ -1,0 +1,60 @@
+"""The tuned path is kept only where it is right and faster, and all ranks agree on that."""
+
+import pytest
+
+from tests.comm import tuned
+from tests.support import emulator
+from tests.support.rigs import Rig
+
+
+def test_alignment_and_strides_never_change_the_route(rig):
+    rig.run(tuned.awkward_tensors, 3)
+
+
+def test_the_slowest_ranks_times_make_one_table_for_all(emulated_gpus):
+    (table, taken), other = emulated_gpus.run(tuned.against_a_rival, 2, True)
+    assert other == (table, taken)
+    assert taken and table.route(2048) != "NCCL" and table.route(2049) == "NCCL"
+
+
+def test_a_faster_nccl_gets_every_size(emulated_gpus):
+    for table, taken in emulated_gpus.run(tuned.against_a_rival, 2, False):
+        assert str(table) == "NCCL at every size" and not taken
+
+
+def assert_all_went_without(results, cause):
+    assert [result[:3] for result in results] == [(False, 0, True)] * len(results)
+    [line] = [line for *_, log in results for line in log]
+    assert line.startswith("All ranks go without the host all-reduce, because rank ") and cause in line
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        ("cudaHostRegister", "rank 1 could not pin the shared memory: cudaHostRegister failed"),
+        ("cuModuleLoadData", "rank 1 could not load the kernels: cuModuleLoadData failed"),
+    ],
+)
+def test_a_failure_on_one_rank_frees_everything_on_all(emulated_gpus, function, cause):
+    assert_all_went_without(emulated_gpus.run(tuned.with_a_failure, 3, 1, function), cause)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (
+            "if (used) store_system",
+            "if (used && group_.rank) store_system",
+            "Rank 0 did not answer within 5 s",
+        ),
+        (
+            "(value.low & 1) == tag && (value.high & 1) == tag",
+            "value.low & 1 || sent_ > 1",
+            "could not get right",
+        ),
+    ],
+    ids=["lost writes", "stale reads"],
+)
+def test_the_proof_refuses_a_machine_with(old, new, cause, tmp_path):
+    rig = Rig(emulator.build(tmp_path, ("mailbox.cuh", old, new)))
+    assert_all_went_without(rig.run(tuned.with_a_failure, 2, None, None), cause)

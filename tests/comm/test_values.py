@@ -1,0 +1,51 @@
+"""The kernels against plain torch, on real processes: in the emulator, and under `make test-gpu` on a GPU."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.comm import values
+from tests.support import emulator
+from tests.support.rigs import Rig
+from vllm_overlay.bench.ranks import RankFailed
+
+
+@pytest.mark.parametrize(("memory", "ranks"), [*(("host", n) for n in range(2, 9)), ("peer", 2), ("peer", 5)])
+def test_all_ranks_get_the_same_right_bits(rig, memory, ranks):
+    digests = rig.run(values.everything, ranks, memory)
+    assert digests == [digests[0]] * ranks
+
+
+def test_slots_are_reused_safely_under_random_interleavings(emulated_gpus):
+    emulated_gpus.run(values.slot_reuse, 3, 150, 60)
+
+
+@pytest.mark.parametrize(
+    "bug",
+    [
+        ("kSlots = 2", "kSlots = 1"),
+        (" && (value.high & 1) == tag", ""),
+        ("sent_ += used", "sent_ += 1"),
+    ],
+    ids=["one slot", "half of a Vector unchecked", "one count for all lanes"],
+)
+def test_that_check_catches_a_planted_bug(bug, tmp_path):
+    rig = Rig(emulator.build(tmp_path, ("mailbox.cuh", *bug)))
+    with pytest.raises(RankFailed, match=r"values are wrong|did not answer|different kinds"):
+        rig.run(values.slot_reuse, 3, 150, 3)
+
+
+@pytest.mark.gpu
+def test_a_rank_can_be_a_cpu_so_nothing_leans_on_a_shared_cache(emulated_gpus):
+    replace(emulated_gpus, real_ranks=range(1)).run(values.everything, 2, "host")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("ranks", [2, 8])
+def test_a_long_chain_of_dependent_calls(real_gpus, ranks):
+    real_gpus.run(values.chain, ranks, 100_000 if real_gpus.mps else 200)
+
+
+@pytest.mark.gpu
+def test_calls_keep_their_order_across_streams(real_gpus):
+    real_gpus.run(values.two_streams, 2)

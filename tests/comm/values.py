@@ -1,0 +1,158 @@
+"""Checks of the kernels' values. Each runs on every rank, and the emulator gets the smaller cases."""
+
+import random
+import time
+
+import torch
+
+from vllm_overlay.comm import device as gpu
+from vllm_overlay.comm import reference
+from vllm_overlay.comm.mailboxes import FORMATS, METHODS
+
+
+def draw(seed, ranks, count, dtype):
+    """Every rank's input, in thirds: ordinary numbers, any bits, and the bits that sentinels use."""
+    generator = torch.Generator().manual_seed(seed)
+    numbers = torch.randn(ranks, count, generator=generator).to(dtype)
+    bits = torch.randint(0, 256, (ranks, count * dtype.itemsize), generator=generator, dtype=torch.uint8)
+    kind = (torch.arange(count) // 8 + seed) % 9
+    parts = torch.where(kind < 3, numbers, bits.view(dtype))
+    parts[:, kind == 6] = torch.full_like(bits, 255).view(dtype)[:, kind == 6]
+    parts[:, kind == 7] = 0.0
+    parts[:, kind == 8] = -0.0
+    return parts
+
+
+def assert_sum(result, parts, what):
+    wrong = reference.count_differences(result.cpu(), reference.all_reduce(list(parts)))
+    assert wrong == 0, f"{wrong} of {result.numel()} values are wrong: {what}"
+
+
+def sums_of_every_size(rank, mailboxes):
+    """Returns a digest of the results' bits, NaNs included."""
+    counts = [1, 9, 24, 25, 248, 249, 3072] + ([4099] if rank.small else [31 * 8 * 8 + 1, 100_003, 700_001])
+    digest = []
+    for seed, (dtype, count) in enumerate((dtype, count) for dtype in FORMATS for count in counts):
+        parts = draw(seed, rank.size, count, dtype)
+        for method in METHODS:
+            room = torch.full((count + 16,), 7.0, dtype=dtype, device=rank.device)
+            mailboxes.all_reduce(method, parts[rank.number].clone().to(rank.device), room[:count])
+            assert_sum(room[:count], parts, (method, dtype, count))
+            assert (room[count:].cpu() == 7).all(), "wrote past the end"
+            digest.append(int(room.cpu().view(torch.uint8).sum()))
+    mailboxes.control.check()
+    return digest
+
+
+def graphs_of_mixed_sizes(rank, mailboxes, rounds):
+    """Two graphs and eager calls take turns, on new data each time, with ranks held up at random."""
+    script, delays = random.Random(0), random.Random(rank.number)
+    counts = [8, 40, 200, 1000] + ([] if rank.small else [3072, 12_288, 49_152])
+    calls = [(script.choice(METHODS), script.choice(counts)) for _ in range(12)]
+    sources = [torch.empty(count, dtype=torch.bfloat16, device=rank.device) for _, count in calls]
+    results = [torch.empty_like(source) for source in sources]
+
+    def launch(numbers):
+        for number in numbers:
+            mailboxes.all_reduce(calls[number][0], sources[number], results[number])
+
+    short, long, eager = range(3), range(3, 10), range(10, 12)
+    with (
+        gpu.side_stream(rank.device),
+        gpu.captured(lambda: launch(short)) as first,
+        gpu.captured(lambda: launch(long)) as second,
+    ):
+        choices = [(short, first.replay), (long, second.replay), (eager, lambda: launch(eager))]
+        for round_ in range(rounds):
+            numbers, run = script.choice(choices)
+            parts = {n: draw(round_ * 12 + n, rank.size, calls[n][1], torch.bfloat16) for n in numbers}
+            for number in numbers:
+                sources[number].copy_(parts[number][rank.number])
+            time.sleep(delays.choice([0, 0, 0, 0.003]))
+            run()
+            for number in numbers:
+                assert_sum(results[number], parts[number], (round_, calls[number]))
+            mailboxes.control.check()
+
+
+def qk_norms(rank, mailboxes):
+    cases = [(1, 768, 128), (2, 8, 8), (3, 3072, 512), (21, 64, 32)]
+    cases += [(300, 8, 8)] if rank.small else [(257, 768, 128), (4096, 256, 128)]
+    for seed, (tokens, q_width, k_width) in enumerate(cases):
+        dtype = list(FORMATS)[(seed + rank.size) % 3]
+        generator = torch.Generator().manual_seed(seed)
+        scales = torch.rand(rank.size, tokens, 1, generator=generator) * 4
+        parts = (torch.randn(rank.size, tokens, q_width + 2 * k_width, generator=generator) * scales).to(
+            dtype
+        )
+        weights = [torch.randn(width, generator=generator).to(dtype) for width in (q_width, k_width)]
+
+        def norm(rows, weights=weights):
+            results = [rows.new_empty(len(rows), len(weight), device=rank.device) for weight in weights]
+            mailboxes.qk_norm(
+                rows.clone().to(rank.device), [w.to(rank.device) for w in weights], results, 1e-6
+            )
+            return [result.cpu() for result in results]
+
+        results, alone = norm(parts[rank.number]), norm(parts[rank.number, -1:])
+        for side, columns in enumerate(parts.split([q_width, k_width, k_width], dim=2)[:2]):
+            exact = reference.rms_norm(list(columns), rank.number, weights[side], 1e-6)
+            assert reference.count_beyond_rounding(results[side], exact) == 0, (tokens, dtype, "QK"[side])
+            assert torch.equal(results[side][-1:], alone[side]), "a token's result depends on its batch"
+    mailboxes.control.check()
+
+
+def everything(rank, memory):
+    mailboxes = rank.mailboxes(memory)
+    digest = sums_of_every_size(rank, mailboxes)
+    graphs_of_mixed_sizes(rank, mailboxes, rounds=6 if rank.small else 40)
+    qk_norms(rank, mailboxes)
+    return digest
+
+
+def slot_reuse(rank, rounds, deadline):
+    graphs_of_mixed_sizes(rank, rank.mailboxes(deadline=deadline), rounds)
+
+
+def chain(rank, links):
+    """Each sum feeds the next with no host between, so an early or stale read anywhere changes the last."""
+    mailboxes, script = rank.mailboxes(), random.Random(1)
+    start = torch.arange(12_288, dtype=torch.float32) % 251
+    values, sums = (start + rank.number).to(rank.device), torch.empty_like(start, device=rank.device)
+    calls = [(script.choice(METHODS), script.choice([4, 100, 1536, 12_288])) for _ in range(100)]
+
+    def launch():
+        for method, count in calls:
+            mailboxes.all_reduce(method, values[:count], sums[:count])
+            values[:count] = sums[:count] % 251 + rank.number
+
+    # Between calls rank r holds x + r, so a call takes x to (size * x + 0 + 1 + ...) mod 251.
+    after_graph = torch.arange(251).repeat(12_288, 1)
+    for _, count in calls:
+        after_graph[:count] = (after_graph[:count] * rank.size + sum(range(rank.size))) % 251
+    expected = start.long()
+    with gpu.side_stream(rank.device):
+        torch.remainder(values, 251) + 1  # loads these kernels before the capture
+        with gpu.captured(launch) as graph:
+            for _ in range(links // len(calls)):
+                graph.replay()
+                expected = after_graph[torch.arange(12_288), expected]
+    mailboxes.control.check()
+    assert torch.equal(values.cpu(), expected.float() + rank.number)
+
+
+def two_streams(rank):
+    """Rank 0's first stream is held up, so unordered launches would meet the others' the wrong way round."""
+    mailboxes = rank.mailboxes(deadline=5)
+    parts = [draw(seed, rank.size, 3072, torch.bfloat16) for seed in range(2)]
+    sources = [part[rank.number].to(rank.device) for part in parts]
+    results = [torch.empty_like(source) for source in sources]
+    torch.cuda.synchronize()
+    for source, result in zip(sources, results, strict=True):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            if rank.number == 0 and source is sources[0]:
+                torch.cuda._sleep(100_000_000)
+            mailboxes.all_reduce("one_shot", source, result)
+    torch.cuda.synchronize()
+    for result, part in zip(results, parts, strict=True):
+        assert_sum(result, part, "on two streams")

@@ -1,0 +1,144 @@
+// Runs the kernels on a CPU, as unkindly as PTX allows. Each GPU thread is a fiber; warps run in a seeded
+// random order; and each 8 bytes of a system-scope store arrive on their own, late and out of order.
+#include <setjmp.h>
+#include <time.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <cstddef>
+#include <functional>
+#include <random>
+#include <vector>
+
+#include "all_reduce.cu"
+#undef KERNEL
+#include "qk_norm.cu"
+
+namespace {
+
+struct Fiber {
+  jmp_buf place;
+  bool started, done;
+  alignas(16) char stack[32 << 10];
+};
+struct Barrier {
+  int waiting;
+  u32 passed;
+};
+struct Store {
+  u64* to;
+  u64 value;
+};
+
+Fiber fibers[kMaxRanks][32];
+jmp_buf scheduler;
+Barrier warp_barriers[kMaxRanks], block_barrier;
+u32 warp_values[kMaxRanks][2][32];
+int block_threads;
+bool halted;
+std::function<void()> kernel;
+std::vector<Store> in_flight;
+std::minstd_rand random_bits;
+
+Fiber& this_fiber() { return fibers[threadIdx.y][threadIdx.x]; }
+
+void yield() {
+  if (!_setjmp(this_fiber().place)) _longjmp(scheduler, 1);
+}
+
+void fiber_main() {
+  for (;;) {
+    kernel();
+    this_fiber().done = true;
+    yield();
+  }
+}
+
+// _longjmp makes no system call, so a context is used only to get onto each stack once.
+[[gnu::noinline]] void resume(Fiber& fiber) {
+  if (_setjmp(scheduler)) return;
+  if (fiber.started) _longjmp(fiber.place, 1);
+  fiber.started = true;
+  ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = fiber.stack, .ss_size = sizeof fiber.stack};
+  makecontext(&context, fiber_main, 0);
+  setcontext(&context);
+}
+
+void wait_at(Barrier& barrier, int threads) {
+  const u32 passed = barrier.passed;
+  if (++barrier.waiting == threads) barrier = {0, passed + 1};
+  while (barrier.passed == passed) yield();
+}
+
+// Stores to one address keep their order, and no others do.
+void deliver(size_t count) {
+  while (count-- && !in_flight.empty()) {
+    const u64* address = in_flight[random_bits() % in_flight.size()].to;
+    auto store = std::find_if(in_flight.begin(), in_flight.end(), [&](Store each) { return each.to == address; });
+    __atomic_store_n(store->to, store->value, __ATOMIC_SEQ_CST);
+    in_flight.erase(store);
+  }
+}
+
+void run_block(int warps) {
+  block_threads = 32 * warps;
+  for (auto& warp : fibers)
+    for (Fiber& fiber : warp) fiber.done = false;
+  for (int running = block_threads; running && !halted;) {
+    const u32 warp = random_bits() % warps, first = random_bits();
+    for (u32 i = 0; i < 32; ++i) {
+      threadIdx = {(first + i) % 32, warp};
+      if (this_fiber().done) continue;
+      resume(this_fiber());
+      running -= this_fiber().done;
+    }
+    deliver(random_bits() % 48);
+    if (random_bits() % 512 == 0) usleep(random_bits() % 300);
+  }
+}
+
+template <class Job>
+bool launch(void (*function)(Group, Job), const Group* group, const Job* job, u32 blocks, int warps) {
+  kernel = [=] { function(*group, *job); };
+  gridDim.x = blocks;
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(warps);
+  fence_system();
+  return !halted;
+}
+
+}  // namespace
+
+const u32* warp_gather(u32 value) {
+  Barrier& barrier = warp_barriers[threadIdx.y];
+  u32* values = warp_values[threadIdx.y][barrier.passed % 2];
+  values[threadIdx.x] = value;
+  wait_at(barrier, 32);
+  return values;
+}
+
+void __syncthreads() { wait_at(block_barrier, block_threads); }
+void __nanosleep(u32 time) {
+  if (threadIdx.x == 0) usleep(time / 1000);
+}
+u64 load_system(const u64* from) { return __atomic_load_n(from, __ATOMIC_SEQ_CST); }
+void store_system(u64* to, u64 value) { in_flight.push_back({to, value}); }
+void fence_system() { deliver(in_flight.size()); }
+void halt() { halted = true; }
+
+u64 nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
+}
+
+extern "C" {
+void seed(u32 value) { random_bits.seed(value + 1); }
+bool launch_AllReduce(void (*function)(Group, AllReduce), Group* group, AllReduce* job, u32 blocks, int warps) {
+  return launch(function, group, job, blocks, warps);
+}
+bool launch_QkNorm(void (*function)(Group, QkNorm), Group* group, QkNorm* job, u32 blocks, int warps) {
+  return launch(function, group, job, blocks, warps);
+}
+}

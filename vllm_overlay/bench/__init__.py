@@ -1,0 +1,1 @@
+"""Benchmarks, and the processes that stand in for a server's ranks."""

@@ -1,0 +1,34 @@
+"""What the kernels must compute, in plain torch."""
+
+from collections.abc import Sequence
+
+import torch
+
+_INTEGERS = {2: torch.int16, 4: torch.int32}
+
+
+def all_reduce(parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    total = parts[0].float()
+    for part in parts[1:]:
+        total = total + part.float()
+    return total.to(parts[0].dtype)
+
+
+def rms_norm(parts: Sequence[torch.Tensor], rank: int, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+    """One rank's columns of rows that are normed over every rank's columns, in fp64."""
+    mean = torch.cat(list(parts), dim=1).double().square().mean(dim=1, keepdim=True)
+    return parts[rank].double() * (mean + epsilon).rsqrt() * weight.double()
+
+
+def count_differences(actual: torch.Tensor, expected: torch.Tensor) -> int:
+    """Bit for bit, except that any NaN stands for any other."""
+    integers = _INTEGERS[actual.element_size()]
+    differs = actual.view(integers) != expected.view(integers)
+    return int((differs & ~(actual.isnan() & expected.isnan())).sum())
+
+
+def count_beyond_rounding(actual: torch.Tensor, exact: torch.Tensor) -> int:
+    """Allows one rounding to the result's format, and the error of fp32 arithmetic before it."""
+    format_ = torch.finfo(actual.dtype)
+    allowed = (exact.abs() + format_.tiny) * (format_.eps / 2 + 1e-5)
+    return int((~((actual.double() - exact).abs() <= allowed)).sum())
