@@ -18,7 +18,7 @@ ADDRESS_VARIABLE = "_VLLM_OVERLAY_BOARD"
 
 _SLOT_BYTES = 8192
 _LONGEST_TEXT = 600
-"""Characters. JSON spends up to 12 bytes on one, and a record holds one such text."""
+"""Characters. JSON spends up to 12 bytes on one, and a record holds one long text."""
 
 Phase = Literal["idle", "step", "errand", "collective"]
 """An errand (starting, sleeping, loading weights) may take any time, unless it waits in a collective."""
@@ -39,20 +39,22 @@ class Record:
     serving: bool = False
     beats: int = 0
     calls: int = 0
+    """Steps for an engine; for a rank, the engine's calls, which every rank gets alike."""
     collectives: int = 0
     moves: int = 0
     """Rises as one long step goes from layer to layer."""
-    compiles: int = 0
-    """Rises while a compiler works."""
+    compiling: bool = False
     communicating: bool = False
+    awaits_ranks: bool = False
     place: str = ""
+    """The innermost function of a step that is slow."""
 
     ended_at: float | None = None
     """On the monotonic clock, which all processes share."""
     ending: str = ""
     timed_out: bool = False
     is_verdict: bool = False
-    """Set by the front end, whose `ending` is then why the server fails."""
+    """Set by the front end once the server has failed."""
 
     plan: str | None = None
     failed_alone: int = 0
@@ -69,7 +71,7 @@ class Board:
     def __init__(self, address: str | None = None) -> None:
         self._fd = os.open(address, os.O_RDWR) if address else os.memfd_create("vllm-overlay-board")
         self.address = address or f"/proc/{os.getpid()}/fd/{self._fd}"
-        self.shared = address is not None
+        self.joined = address is not None
         self.mine = Record(os.getpid(), procfs.birth(os.getpid()))
         self._lock = threading.RLock()
         self._seen: dict[int, Record] = {}

@@ -1,0 +1,114 @@
+"""What the warden removes and what it spares, around a small stand-in for the front end."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.supervision.rig import environment_with, is_alive, wait_for
+from vllm_overlay.supervision.files import SHM, remove_abandoned
+
+FRONT_END = """
+import mmap, socket, subprocess, sys, time
+from vllm_overlay.supervision.supervisor import Supervisor
+
+address, *paths = sys.argv[1:]
+tee = subprocess.Popen(["sleep", "600"], stdout=subprocess.DEVNULL)
+time.sleep(0.05)
+supervisor = Supervisor(300, stop_seconds=5)
+listener = socket.socket(socket.AF_UNIX)
+listener.bind(address)
+maps = []
+for path in paths:
+    with open(path, "a+b") as file:
+        file.truncate(4096)
+        maps.append(mmap.mmap(file.fileno(), 0))
+daemon = subprocess.check_output("trap '' TERM; setsid sleep 600 >/dev/null & echo $!", shell=True)
+print(tee.pid, int(daemon), flush=True)
+sys.stdin.read()
+supervisor.exit(0)
+"""
+
+
+@pytest.fixture
+def segment():
+    made = []
+
+    def name(prefix="nccl-"):
+        made.append(SHM / f"{prefix}{uuid.uuid4().hex}")
+        return made[-1]
+
+    yield name
+    for path in made:
+        path.unlink(missing_ok=True)
+
+
+def ledger_of(path):
+    for ledger in SHM.glob("vllm-overlay-ledger-*"):
+        with contextlib.suppress(OSError):
+            if str(path) in ledger.read_text():
+                return ledger
+    return None
+
+
+@contextlib.contextmanager
+def front_end(address, *paths):
+    """Yields it, its warden, a child from before it was a server, and a daemon that it started."""
+    command = [sys.executable, "-c", FRONT_END, address, *paths]
+    pipe = subprocess.PIPE
+    with psutil.Popen(command, env=environment_with({}), stdin=pipe, stdout=pipe) as process:
+        tee, daemon = (psutil.Process(int(pid)) for pid in process.stdout.readline().split())
+        (warden,) = set(process.children()) - {tee}
+        try:
+            wait_for(lambda: ledger_of(paths[-1]) and ledger_of(address), 20, "the ledger")
+            yield process, warden, tee, daemon
+        finally:
+            for each in filter(is_alive, (process, tee, daemon)):
+                each.kill()
+            wait_for(lambda: not is_alive(warden), 30, "the warden")
+
+
+@pytest.mark.parametrize("end", [lambda it: it.kill(), lambda it: it.stdin.close()], ids=["killed", "exits"])
+def test_only_what_is_the_servers_goes(tmp_path, segment, end):
+    ours, older, users, shared, strangers = segment(), segment(), segment("model-"), segment(), segment()
+    older.write_bytes(bytes(4096))
+    address = tmp_path / "a socket"
+    with front_end(address, users, shared, ours) as (process, warden, tee, daemon), shared.open():
+        strangers.touch()
+        ledger = ledger_of(ours)
+        end(process)
+        wait_for(lambda: not is_alive(warden), 30, "the warden")
+        assert not is_alive(daemon)
+        assert is_alive(tee)
+        assert [path for path in (ours, address, ledger) if path.exists()] == []
+        assert all(path.exists() for path in (older, users, shared, strangers))
+
+
+def test_the_next_start_cleans_up_when_the_warden_died_too(tmp_path, segment):
+    first, second, address = segment(), segment(), tmp_path / "socket"
+    with front_end(address, first) as (process, warden, _, _):
+        remove_abandoned()
+        ledger = ledger_of(first)
+        assert ledger, "A living server's ledger must stay."
+        os.kill(process.pid, signal.SIGSTOP)
+        warden.kill()
+        process.kill()
+        process.wait()
+    with front_end(address, second):
+        assert not first.exists()
+        assert not ledger.exists()
+
+
+def test_a_damaged_ledger_removes_nothing(tmp_path):
+    kept = tmp_path / "psm_kept"
+    kept.touch()
+    ledger = tmp_path / "vllm-overlay-ledger-x"
+    ledger.write_bytes(b'\xff\n7\n["%s", [0, 0]]\n["/dev/sh' % bytes(kept))
+    remove_abandoned(tmp_path)
+    assert list(Path(tmp_path).iterdir()) == [kept]

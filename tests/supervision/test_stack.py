@@ -1,0 +1,30 @@
+import importlib.util
+import sys
+from pathlib import Path
+
+import pytest
+
+from vllm_overlay.supervision import stack
+
+
+@pytest.mark.parametrize("path", [*stack.COMPILERS, *stack.COLLECTIVES, *stack.NOT_COLLECTIVES])
+def test_the_files_that_we_look_for_exist(path):
+    """One that an upgrade has moved would silently turn a compile into a hang."""
+    package, _, inside = path.partition("/")
+    spec = importlib.util.find_spec(package)
+    if not spec:
+        pytest.skip(f"{package} is not installed")
+    assert any(Path(folder, inside).exists() for folder in spec.submodule_search_locations)
+
+
+def test_generated_code_moves_line_by_line_and_a_polling_loop_does_not():
+    def look():
+        return stack.activity(sys._getframe(1))
+
+    namespace = {"look": look}
+    exec(compile("a = look()\nb = look()", "<eval_with_key>.1", "exec"), namespace)
+    assert namespace["a"].in_model != namespace["b"].in_model
+    first = look()
+    second = look()
+    assert first.in_model == second.in_model
+    assert first.in_code != second.in_code

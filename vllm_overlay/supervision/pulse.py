@@ -1,0 +1,85 @@
+"""The watched side: an engine or a rank notes what it does, and a thread puts that on the board."""
+
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from vllm_overlay.supervision import stack
+from vllm_overlay.supervision.board import Board, Phase, one_line
+
+
+class Pulse:
+    """A step only sets attributes. Until `start`, nothing is published."""
+
+    def __init__(self) -> None:
+        self.phase: Phase = "errand"
+        self.calls = 0
+        self.collectives = 0
+        self._board: Board | None = None
+
+    def start(self, board: Board, timeout: float, *, all_peers_here: bool, **identity: Any) -> None:
+        """Watches the calling thread. With peers elsewhere, waiting in an errand says nothing of them."""
+        self._board = board
+        board.publish(**identity)
+        threading.Thread(
+            target=self._beat,
+            args=(board, threading.get_ident(), min(timeout / 8, 1.0), all_peers_here),
+            name="OverlayPulse",
+            daemon=True,
+        ).start()
+
+    def step(self) -> None:
+        self.phase = "step"
+        self.calls += 1
+
+    @contextmanager
+    def errand(self) -> Iterator[None]:
+        before, self.phase = self.phase, "errand"
+        self.calls += 1
+        # Said at once, because an errand may keep the interpreter lock for long.
+        self._publish(phase="errand")
+        try:
+            yield
+        finally:
+            self.phase = before
+
+    def end(self, how: str, *, timed_out: bool = False) -> None:
+        """The first word counts: whatever follows it is a consequence."""
+        if self._board and self._board.mine.ended_at is None:
+            self._publish(ended_at=time.monotonic(), ending=one_line(how), timed_out=timed_out)
+
+    def _publish(self, **changes: Any) -> None:
+        if self._board:
+            self._board.publish(**changes)
+
+    def _beat(self, board: Board, thread: int, period: float, all_peers_here: bool) -> None:
+        record, last = board.mine, None
+        while True:
+            time.sleep(period)
+            # While calls follow one another there is progress, and no need to look closer.
+            slow = self.phase != "idle" and self.calls == record.calls
+            now = _look_at(thread) if slow else None
+            phase = self.phase
+            moved = now and last and now.in_model != last.in_model
+            if phase == "errand" and all_peers_here and now and now.communicating and not now.compiling:
+                phase = "collective" if last and now.in_code == last.in_code else "errand"
+            last = now
+            board.publish(
+                phase=phase,
+                beats=record.beats + 1,
+                calls=self.calls,
+                collectives=self.collectives,
+                moves=record.moves + bool(moved),
+                compiling=bool(now and now.compiling),
+                communicating=bool(now and now.communicating),
+                awaits_ranks=bool(now and now.awaits_ranks),
+                place=now.place if now else "",
+            )
+
+
+def _look_at(thread: int) -> stack.Activity | None:
+    frame = sys._current_frames().get(thread)
+    return stack.activity(frame) if frame else None

@@ -1,0 +1,79 @@
+"""Tells from a thread's Python stack what it is busy with."""
+
+import re
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+from types import FrameType
+
+# Only files that are on the stack while compiling, not while the compiled code runs.
+COMPILERS = (
+    "torch/_dynamo/convert_frame.py",
+    "torch/_inductor/async_compile.py",
+    "torch/_inductor/codecache.py",
+    "torch/_inductor/compile_fx.py",
+    "torch/utils/cpp_extension.py",
+    "triton/compiler/",
+    "triton/runtime/build.py",
+    "flashinfer/jit/",
+    "cutlass/base_dsl/compiler.py",
+    "tilelang/engine/",
+    "vllm/compilation/compiler_interface.py",
+)
+COLLECTIVES = (
+    "torch/distributed/",
+    "vllm/distributed/device_communicators/",
+    "vllm/distributed/parallel_state.py",
+    "vllm_overlay/comm/",
+)
+ENGINE_QUEUE = "vllm/distributed/device_communicators/shm_broadcast.py"
+# These wait for somebody who is not a rank: the engine, or a trainer.
+NOT_COLLECTIVES = (ENGINE_QUEUE, "vllm/distributed/weight_transfer/")
+
+_COMPILER, _COLLECTIVE, _NOT_COLLECTIVE = (
+    re.compile("|".join("/" + re.escape(path) for path in paths))
+    for paths in (COMPILERS, COLLECTIVES, NOT_COLLECTIVES)
+)
+
+
+@dataclass(frozen=True)
+class Activity:
+    compiling: bool
+    communicating: bool
+    """In a collective, or waiting for the device, which is where a collective on a GPU is felt."""
+    awaits_ranks: bool
+    place: str
+    in_model: Hashable
+    """Where in the model. A loop that polls changes `in_code`, but not this."""
+    in_code: Hashable
+
+
+def activity(innermost: FrameType) -> Activity:
+    frames = list(_outwards(innermost))
+    files = "\n".join(frame.f_code.co_filename for frame in frames)
+    code = innermost.f_code
+    waits = bool(_COLLECTIVE.search(files)) or code.co_name == "synchronize"
+    return Activity(
+        compiling=bool(_COMPILER.search(files)),
+        communicating=waits and not _NOT_COLLECTIVE.search(files),
+        awaits_ranks=ENGINE_QUEUE in files,
+        place=f"{code.co_name} ({PurePath(code.co_filename).name}:{innermost.f_lineno})"[:100],
+        in_model=tuple(mark for frame in frames if (mark := _mark_in_model(frame))),
+        in_code=tuple((frame.f_code, frame.f_lineno) for frame in frames),
+    )
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _mark_in_model(frame: FrameType) -> int | None:
+    code = frame.f_code
+    if code.co_name == "_call_impl":
+        # torch's Module.__call__. Layers share their code, so only the object tells them apart.
+        return id(frame.f_locals.get("self"))
+    # A compiled model has no modules, but generated code with a line for each piece.
+    generated = code.co_filename.startswith("<") and not code.co_filename.startswith("<frozen")
+    return frame.f_lineno if generated else None

@@ -1,0 +1,136 @@
+"""The front end's side: watches the server, and sees it out with the right status and last line."""
+
+import atexit
+import contextlib
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from multiprocessing import resource_tracker
+from typing import NoReturn
+
+from vllm_overlay.supervision import board, files, procfs
+from vllm_overlay.supervision.judge import SETTLING_SECONDS, Judge, Verdict, first_death
+from vllm_overlay.supervision.warden import Warden, say
+
+_TICK_SECONDS = 0.2
+_EXIT_SECONDS = 15
+"""From a failure until the front end leaves, whatever it is still waiting for."""
+# How long the engine and the ranks get to leave by themselves after one of them has failed.
+_GRACE_SECONDS_SERVING = 2
+_GRACE_SECONDS_STARTING = 10
+
+
+class Supervisor:
+    def __init__(self, timeout: float, *, stop_seconds: float, keep_alive: bool = False) -> None:
+        """`stop_seconds` bounds a requested stop. With `keep_alive`, the front end outlives a failure."""
+        files.remove_abandoned()
+        self.pid = os.getpid()
+        self._board = board.create()
+        self._warden = Warden(f"{board.ADDRESS_VARIABLE}={self._board.address}")
+        self._judge = Judge(timeout)
+        self._stop_seconds = stop_seconds
+        self._keep_alive = keep_alive
+        self._stopping = self._closed = False
+        self._death: Verdict | None = None
+        self._verdict: Verdict | None = None
+        self._status = 0
+        self._settled_at = self._kill_at = self._exit_at = math.inf
+        self._lock = threading.RLock()
+        threading.Thread(target=self._watch, name="OverlaySupervisor", daemon=True).start()
+
+    def stop_requested(self) -> None:
+        """What ends from now on is no failure. Safe in a signal handler."""
+        self._stopping = True
+        self._exit_at = min(self._exit_at, time.monotonic() + self._stop_seconds)
+
+    def closing(self) -> None:
+        """The front end is about to end the others, so only who is dead by now can be the cause."""
+        with self._lock:
+            self._look_for_deaths()
+            self._closed = True
+
+    def exit(self, status: int) -> NoReturn:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        self._status = status
+        self.closing()
+        self._exit_at = min(self._exit_at, time.monotonic() + _EXIT_SECONDS)
+        # Run here and not by the interpreter, so that nothing is logged after our last line.
+        atexit._run_exitfuncs()
+        self._leave()
+
+    def _watch(self) -> None:
+        last = time.monotonic()
+        while True:
+            time.sleep(_TICK_SECONDS)
+            before, last = last, time.monotonic()
+            with self._lock:
+                # A longer gap means that this process was suspended, and the others probably too.
+                self._tick(last, elapsed=min(last - before, 1.0))
+
+    def _tick(self, now: float, elapsed: float) -> None:
+        if not self._verdict and not self._stopping:
+            self._look_for_deaths()
+            if self._death and now >= self._settled_at:
+                self._fail(self._death)
+            elif not self._death and not self._closed:
+                self._fail(self._judge.stall(self._watched(), elapsed))
+        if now >= self._kill_at:
+            self._kill_at = math.inf
+            for record in self._watched():
+                procfs.send(record.pid, record.born, signal.SIGKILL)
+        if now >= self._exit_at:
+            self._leave()
+
+    def _watched(self) -> list[board.Record]:
+        return [record for record in self._board.read() if record.name]
+
+    def _look_for_deaths(self) -> None:
+        if self._closed:
+            return
+        self._death = first_death(self._watched()) or self._death or self._dead_helper()
+        if self._death:
+            self._settled_at = min(self._settled_at, time.monotonic() + SETTLING_SECONDS)
+
+    def _dead_helper(self) -> Verdict | None:
+        if pid := self._warden.replace_if_dead():
+            return Verdict(f"The warden (pid {pid}), which cleans up after the server, was killed.")
+        pid = getattr(resource_tracker._resource_tracker, "_pid", None)
+        if pid and (found := procfs.process(pid)) and found.dying:
+            return Verdict(f"Python's resource tracker (pid {pid}) was killed.")
+        return None
+
+    def _fail(self, verdict: Verdict | None) -> None:
+        if not verdict:
+            return
+        self._verdict, now = verdict, time.monotonic()
+        self._board.publish(is_verdict=True, timed_out=verdict.timed_out)
+        say(verdict.text)
+        serving = any(record.serving for record in self._watched())
+        grace = _GRACE_SECONDS_SERVING if serving else _GRACE_SECONDS_STARTING
+        self._kill_at = now if verdict.stalled else now + grace
+        if not (self._keep_alive and serving):
+            self._exit_at = min(self._exit_at, now + _EXIT_SECONDS)
+
+    def _leave(self) -> NoReturn:
+        with self._lock:
+            verdict = self._verdict or (None if self._stopping else self._death)
+            try:
+                _release_resource_tracker()
+                self._warden.sweep()
+                for stream in (sys.stdout, sys.stderr):
+                    with contextlib.suppress(OSError, ValueError):
+                        stream.flush()
+                if verdict:
+                    say(verdict.text)
+            finally:
+                os._exit(self._status or (1 if verdict else 0))
+
+
+def _release_resource_tracker() -> None:
+    """It cleans up and leaves once nobody holds its pipe."""
+    if (pipe := getattr(resource_tracker._resource_tracker, "_fd", None)) is not None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), pipe)
