@@ -9,7 +9,7 @@ from vllm_overlay.machine.model import Gpu, Machine, matrix_of
 
 GIB = 1 << 30
 _LEVELS = {"PIX": 10, "PXB": 20, "PHB": 30, "NODE": 40, "SYS": 50}
-_FABRIC = {"none": 0, "not started": 1, "in progress": 2, "failed": 3, "ready": 3}
+_FABRIC = {"none": 0, "not started": 1, "in progress": 2, "failed": 3, "disconnected": 3, "ready": 3}
 _MODES = {"default": 0, "prohibited": 2, "exclusive": 3}
 _MIG = 1000  # Handles from here up are MIG instances.
 
@@ -145,6 +145,7 @@ class FakeNvml:
     def _GpuFabricInfoV(self, gpu, out):
         state = _known(self.machine.gpus[gpu].fabric)
         out.state, out.status = _FABRIC[state], pynvml.NVML_ERROR_UNKNOWN if state == "failed" else 0
+        out.healthMask = 2 << 14 if state == "disconnected" else 0
 
     def _MigMode(self, gpu, current, pending):
         current.value = self.machine.gpus[gpu].mig_uuids is not None

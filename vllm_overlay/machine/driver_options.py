@@ -5,20 +5,21 @@ import re
 Dwords = tuple[tuple[str, str], ...]
 
 _OPTION = re.compile(
-    r'RegistryDwords(PerDevice)?[*`"]{0,3}[ \t]{0,99}[:=][ \t]{0,99}'
-    r"""(?:["']{1,2}([^"'\n]{0,4096})|(\S{0,4096}))""",
-    re.IGNORECASE,
+    r"""RegistryDwords(PerDevice)?"?[ \t]*+[:=][ \t]*+(["']*+)((?:[\w=;:.,]|(?<=[;,]) ){0,4096}+)(["']?)""",
 )
-_PAIR = re.compile(r"\b(\w{1,99}) ?= ?([\w:.]+)")
+_PAIR = re.compile(r"\b(\w++)=([\w:.]+)")
 
 
 def read_dwords(text: str) -> Dwords | None:
-    """None where the text does not show the option."""
-    options = _OPTION.findall(text)
-    pairs = [pair for _, quoted, bare in options for pair in _PAIR.findall(quoted or bare)]
-    if not pairs and all(per_device for per_device, _, _ in options):
-        return None
-    return tuple(dict.fromkeys(pair for pair in pairs if pair[0].lower() != "pci"))
+    """None where the text does not show the option, or breaks off before it shows anything that matters."""
+    pairs: dict[tuple[str, str], None] = {}
+    whole = False
+    for per_device, opening, value, closing in dict.fromkeys(_OPTION.findall(text)):
+        found = [pair for pair in _PAIR.findall(value) if pair[0].lower() != "pci"]
+        pairs |= dict.fromkeys(found)
+        closed = closing or (len(opening) > 1 and not value) or (found and not opening)
+        whole = whole or bool(closed and not per_device)
+    return tuple(pairs) if whole or forcing_dwords(tuple(pairs)) else None
 
 
 def forcing_dwords(dwords: Dwords) -> Dwords:

@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Literal, TypeVar
 
+MAX_GPUS = 128
+"""The most that a report may show."""
+
 _Cell = TypeVar("_Cell")
 Matrix = tuple[tuple[_Cell | None, ...], ...]
 """Indexed by two positions in Machine.gpus. The diagonal means nothing."""
 
-FabricState = Literal["none", "not started", "in progress", "failed", "ready"]
+FabricState = Literal["none", "not started", "in progress", "failed", "disconnected", "ready"]
 ComputeMode = Literal["default", "exclusive", "prohibited"]
 
 
@@ -78,6 +81,18 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Libcuda:
+    """The driver's user-space half, as the dynamic linker finds it."""
+
+    path: str
+    version: str | None = None
+    init_status: int | None = None
+    """What cuInit returned, where a doubt made it worth calling."""
+    host_path: str | None = None
+    """A copy that matches the kernel module."""
+
+
+@dataclass(frozen=True)
 class Machine:
     gpus: tuple[Gpu, ...] = ()
     links: Matrix[str] | None = None
@@ -91,6 +106,8 @@ class Machine:
     nvml_error: str | None = None
     """Why NVML could not list the GPUs, or one of them."""
     host: Host = Host()
+    libcuda: Libcuda | None = None
+    """Only the preflight looks for it."""
 
     @property
     def nvlink_full_mesh(self) -> bool | None:

@@ -22,6 +22,8 @@ _COMPUTE_MODES: dict[int, ComputeMode] = {0: "default", 2: "prohibited", 3: "exc
 _FABRIC_STATES: dict[int, FabricState] = {0: "none", 1: "not started", 2: "in progress", 3: "ready"}
 # pynvml's NVML_P2P_CAPS_INDEX_READ is a tuple, by a stray comma.
 _P2P_READ, _P2P_WRITE, _P2P_NVLINK = 0, 1, 2
+# NVML_GPU_FABRIC_HEALTH_MASK_*GFM_STATE*, which only the newest pynvml names.
+_MANAGER_STATE_SHIFT, _MANAGER_DISCONNECTED = 14, 2
 
 
 @dataclass(frozen=True)
@@ -128,6 +130,8 @@ def _fabric(handle: Any) -> tuple[FabricState | None, str | None]:
         return state, None
     if info.status != pynvml.NVML_SUCCESS:
         return "failed", None
+    if info.healthMask >> _MANAGER_STATE_SHIFT & 3 == _MANAGER_DISCONNECTED:
+        state = "disconnected"
     cluster = bytes(info.clusterUuid)
     return state, f"{cluster.hex()}.{info.cliqueId}" if any(cluster) else None
 

@@ -1,0 +1,1 @@
+"""Reads a Machine from what people paste into bug reports."""

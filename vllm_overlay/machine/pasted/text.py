@@ -1,0 +1,73 @@
+"""Undoes what terminals, editors and web pages do to a command's output."""
+
+import codecs
+import html
+import re
+import unicodedata
+from itertools import islice
+
+from vllm_overlay.errors import OverlayError
+
+_MOST_MATCHES = 20_000
+# UTF-32's little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"%PDF", b"PK\x03\x04", b"\x1f\x8b", b"\xfd7zXZ")
+# The escape character itself is often lost, or shown in some other way.
+_COLOUR = re.compile(
+    r"\x1b\[[0-9;?]{0,32}[A-Za-z]|(?:\^\[|\\e|\\033|\\x1[bB]|\\u001[bB]|ESC|[\ufffd\u241b\u2190?])?\[[0-9;]{1,32}m"
+)
+_INVISIBLE = re.compile("[\0\x1a\x1b\xad\u200b-\u200f\u2060\ufeff]")
+_LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
+_QUOTED_LINE = re.compile(r"\n(?:[ \t]*+>)++ ?")
+_BREAK_TAG = re.compile(r"</?(?:br|p|tr|div|li|pre|details|summary)\b[^<>]{0,200}>", re.IGNORECASE)
+_OTHER_TAG = re.compile(r"</?(?:t[dh]|span|code|b|u|strong|em)\b[^<>]{0,200}>", re.IGNORECASE)
+_ENTITY = re.compile(r"&(?:nbsp|[en][mn]sp|quot|amp|lt|gt|#x?[0-9a-fA-F]{1,6});")
+
+
+def decode(data: bytes) -> str:
+    """Plain text with Unix line ends, whatever the encoding was."""
+    if data.startswith(_NOT_TEXT):
+        raise OverlayError("it is an image, a document or an archive. Save the command's output as text.")
+    text = _LINE_END.sub("\n", _characters(data))
+    if "\x1b" in text or re.search(r"\[[0-9;]{1,32}m", text):  # Much quicker than _COLOUR on a long log.
+        text = _COLOUR.sub("", text)
+    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
+    return _QUOTED_LINE.sub("\n", "\n" + text)
+
+
+def without_markup(text: str) -> str:
+    """Drops Markdown, HTML and the escapes of a JSON string."""
+    text = text.replace("\\r", "").replace("\\n", "\n").replace("\\t", "\t")
+    text = _OTHER_TAG.sub(" ", _BREAK_TAG.sub("\n", text))
+    text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text).replace("\xa0", " ")
+    text = text.replace("\\_", "_").replace('\\"', '"').replace("**", "").replace("`", " ")
+    return re.sub("[\u2018\u2019]", "'", re.sub("[\u201c-\u201e]", '"', text))
+
+
+def find_all(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    matches = list(islice(pattern.finditer(text), _MOST_MATCHES + 1))
+    if len(matches) > _MOST_MATCHES:
+        raise OverlayError(
+            f"it names GPUs or variables over {_MOST_MATCHES:,} times. "
+            "Keep only the part that describes the machine."
+        )
+    return matches
+
+
+def _characters(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return data.decode(encoding, "replace")
+    even, odd = data[0:4096:2].count(0), data[1:4096:2].count(0)
+    if abs(even - odd) > len(data[:4096]) // 4:
+        return data.decode("utf-16-be" if even > odd else "utf-16-le", "replace")
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        # A file that was cut in the middle of a character is still UTF-8.
+        return data.decode("utf-8" if error.end == len(data) else "cp1252", "replace")
