@@ -1,0 +1,119 @@
+"""Whether CUDA will start at all."""
+
+from collections.abc import Iterator
+
+from vllm_overlay.machine.libcuda import compatibility_enabled
+from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import assignment, named
+
+_OLDEST_DRIVER = {12: 525, 13: 580}
+"""By CUDA's major version; a later minor version runs on the same drivers."""
+_FORWARD_COMPATIBLE = (535, 570)
+"""The branches that the official image's compatibility libraries accept."""
+# CUDA_ERROR_STUB_LIBRARY, _SYSTEM_DRIVER_MISMATCH and _COMPAT_NOT_SUPPORTED_ON_DEVICE
+_WRONG_LIBRARY = (34, 803, 804)
+_SYSTEM_NOT_READY = 802
+
+
+def presence(s: Situation) -> Iterator[Finding]:
+    error = s.machine.nvml_error
+    if s.machine.gpus:
+        if error:
+            yield Finding(
+                "gpu-lost",
+                "warning",
+                f"NVML cannot open every GPU that it counts ({error}). CUDA may renumber the others.",
+                "Look for the cause, then reboot: sudo dmesg | grep -i xid",
+            )
+    elif error and "mismatch" in error.lower():
+        yield Finding(
+            "no-gpu",
+            "error",
+            f"NVML says: {error}. The driver's libraries were upgraded under a running kernel module.",
+            "Reboot the host: sudo reboot",
+        )
+    elif (error or not s.pasted) and s.vllm.needs_nvidia:
+        yield Finding(
+            "no-gpu",
+            "error",
+            f"No NVIDIA GPU was found{f' (NVML says: {error})' if error else ''}.",
+            "See that `nvidia-smi` works on the host, and give a container its GPUs: --gpus all in Docker, "
+            "nvidia.com/gpu in Kubernetes. Where vLLM has its CPU back end: VLLM_TARGET_DEVICE=cpu",
+        )
+
+
+def age(s: Situation) -> Iterator[Finding]:
+    branch, oldest = _branch(s.machine.driver_version), _OLDEST_DRIVER.get(s.vllm.cuda_major, 0)
+    library = s.machine.libcuda
+    if not 0 < branch < oldest:
+        return
+    newer_library = library is not None and _branch(library.version) >= oldest
+    status = library.init_status if library else None
+    if newer_library and status is not None and status not in _WRONG_LIBRARY:
+        return
+    geforce = any(gpu.geforce for gpu in s.machine.gpus)
+    enabled = compatibility_enabled(s.environ)
+    untried = status is None and not geforce and (newer_library or enabled)
+    fix = f"Install driver R{oldest} or newer on the host."
+    if branch in _FORWARD_COMPATIBLE and not geforce and not enabled:
+        fix += " On data-centre GPUs the image can instead bring its own: VLLM_ENABLE_CUDA_COMPATIBILITY=1"
+    yield Finding(
+        "driver-too-old",
+        error_if(not untried),
+        f"Driver {s.machine.driver_version} is older than R{oldest}, which CUDA {s.vllm.cuda_major} needs."
+        + (" Forward compatibility is on, but is meant for data-centre GPUs on R535 or R570." * enabled),
+        fix,
+    )
+
+
+def library_version(s: Situation) -> Iterator[Finding]:
+    library, driver = s.machine.libcuda, s.machine.driver_version
+    if library is None or library.version == driver or library.init_status not in (None, *_WRONG_LIBRARY):
+        return
+    if _branch(driver) < _OLDEST_DRIVER.get(s.vllm.cuda_major, 0):
+        return  # The host's own library would not do either, and `age` says so.
+    if compatibility_enabled(s.environ):
+        fix = "This driver needs no compatibility libraries: VLLM_ENABLE_CUDA_COMPATIBILITY=0"
+    elif library.host_path:
+        preloads = filter(None, (library.host_path, s.environ.get("LD_PRELOAD")))
+        fix = f"Load the host's library first: {assignment('LD_PRELOAD', ':'.join(preloads))}"
+    else:
+        fix = "Take that library's folder out of LD_LIBRARY_PATH and /etc/ld.so.conf.d, then run: ldconfig"
+    trial = "" if library.init_status is None else f" A trial cuInit gave error {library.init_status}."
+    yield Finding(
+        "libcuda-mismatch",
+        error_if(trial),
+        f"{library.path} would be loaded, but the kernel module is {driver}.{trial}",
+        fix,
+    )
+
+
+def fabric(s: Situation) -> Iterator[Finding]:
+    gpus = [gpu for gpu in s.local.gpus if gpu.fabric not in (None, "none", "ready")]
+    if not gpus:
+        return
+    status = s.machine.libcuda.init_status if s.machine.libcuda else None
+    # A registration that is in progress may yet finish, and a manager that has left stops only multicast.
+    hopeless = any(gpu.fabric in ("not started", "failed") for gpu in gpus)
+    certain = (hopeless if status is None else status == _SYSTEM_NOT_READY) and s.will_use(len(gpus))
+    # Hosts must agree on NCCL's settings, and the others cannot be seen from here.
+    one_host = s.arguments.nnodes == 1 and not s.arguments.placed_elsewhere
+    remedied = not certain and one_host and "NCCL_NVLS_ENABLE" not in s.environ
+    yield Finding(
+        "fabric-not-ready",
+        error_if(certain),
+        f"The NVLink fabric of {named(gpus)} is not ready: its state is {gpus[0].fabric!r}."
+        + (f" A trial cuInit gave error {status}." if status else ""),
+        "On the host: sudo systemctl restart nvidia-fabricmanager"
+        + ("" if certain else " (and until the GPUs are next reset: NCCL_NVLS_ENABLE=0)"),
+        {"NCCL_NVLS_ENABLE": "0"} if remedied else {},
+    )
+
+
+def _branch(version: str | None) -> int:
+    major = (version or "").partition(".")[0]
+    return int(major) if major.isdecimal() and len(major) < 6 else 0
+
+
+CHECKS = (presence, age, library_version, fabric)

@@ -1,0 +1,147 @@
+"""CUDA_VISIBLE_DEVICES and --device-ids, however they are spelt.
+
+CUDA stops at the first entry that it cannot read. vLLM passes every entry to int() or, failing that, to
+NVML, which takes only a whole UUID.
+"""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+
+from vllm_overlay.machine.model import MAX_GPUS
+from vllm_overlay.machine.visible import VARIABLE, Entry, accepted, read_entries, repeated
+from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import assignment, named
+
+
+def visible_devices(s: Situation) -> Iterator[Finding]:
+    value = s.environ.get(VARIABLE)
+    if value is None or s.arguments.local_ranks == 0 or (s.arguments.placed_elsewhere and not value):
+        return
+    shown = assignment(VARIABLE, value[:400])
+    entries = read_entries(value.rstrip().rstrip(","), s.machine)
+    bad = next((entry for entry in entries if entry.problem), None)
+    good = accepted(entries)
+    if not value.strip() or value.strip() == "-1":
+        yield Finding("gpu-list-invalid", "error", f"{shown} hides every GPU.", f"unset {VARIABLE}")
+    elif twice := repeated(entries[: entries.index(bad)] if bad else entries):
+        evidence = f"{shown} names GPU {twice.text.strip()} twice, so CUDA shows none."
+        yield Finding("gpu-list-invalid", "error", evidence, _meant(value, s))
+    elif bad:
+        crashes = any(entry.problem and not _is_number(entry.text) for entry in entries)
+        yield Finding(
+            "gpu-list-invalid",
+            error_if(crashes or len(good) < _needed(s)),
+            f"In {shown}, {bad.problem}. CUDA stops there, with {len(good)} of the list's GPUs."
+            + " vLLM crashes on it." * crashes,
+            _meant(value, s),
+        )
+    else:
+        yield from _spelling(value, entries, s)
+
+
+def _spelling(value: str, entries: list[Entry], s: Situation) -> Iterator[Finding]:
+    uuids = [entry for entry in entries if not _is_number(entry.text)]
+    if any(entry.text != entry.spelling for entry in uuids):
+        fault = "a UUID that is not written as `nvidia-smi -L` prints it, which crashes vLLM"
+    elif value.rstrip().endswith(","):
+        fault = "a trailing comma, which crashes vLLM"
+    elif 0 < len(uuids) < len(entries):
+        fault = "both indices and UUIDs, and PyTorch counts only the first kind"
+    else:
+        return
+    spellings = [entry.spelling for entry in entries]
+    if uuids:
+        # An index means what nvidia-smi means by it only where the numbering is sure.
+        sure = len({gpu.name for gpu in s.machine.gpus}) == 1 or s.environ.get("CUDA_DEVICE_ORDER")
+        for at, entry in enumerate(entries):
+            if entry not in uuids:
+                known = sure and entry.position is not None
+                spellings[at] = s.machine.gpus[entry.position or 0].uuid if known else None
+    evidence = f"{assignment(VARIABLE, value[:400])} has {fault}."
+    if None in spellings:
+        yield Finding("gpu-list-spelling", "warning", evidence, "List whole UUIDs only, from: nvidia-smi -L")
+    else:
+        spelt = ",".join(map(str, spellings))
+        yield Finding(
+            "gpu-list-spelling", "warning", evidence, assignment(VARIABLE, spelt), {VARIABLE: spelt}
+        )
+
+
+def device_ids(s: Situation) -> Iterator[Finding]:
+    value = s.arguments.device_ids
+    if not value or s.arguments.placed_elsewhere:
+        return
+    words = [word.strip() for word in value.split(",")]
+    numbers = [word for word in words if re.fullmatch("[0-9]{1,9}", word)]
+    entries = read_entries(",".join(words), s.machine)
+    problem = None
+    if len(set(words)) < len(words):
+        problem = "a GPU is named twice"
+    elif len(numbers) < len(words):
+        problem = next((entry.problem for entry in entries if entry.problem), None)
+        if numbers or any(entry.text != entry.spelling for entry in entries):
+            problem = problem or "vLLM takes either indices or whole UUIDs"
+    elif s.visible is not None and 0 < len(s.visible) + 1 <= len(words):
+        problem = "an index is past the last visible GPU"
+    if problem:
+        yield Finding(
+            "gpu-list-invalid",
+            "error",
+            f"In --device-ids {value[:400]!r}, {problem}.",
+            f"Count the visible GPUs from 0: --device-ids {_first(_needed(s))}",
+        )
+
+
+def enough(s: Situation) -> Iterator[Finding]:
+    # A worker class of the user's own may put several ranks on one GPU.
+    if not s.visible or s.arguments.placed_elsewhere or s.arguments.worker_cls not in (None, "auto"):
+        return
+    have, need = len(s.visible), s.arguments.local_ranks
+    if have >= need or any(gpu.mig_uuids for gpu in s.machine.gpus):
+        return
+    if need <= len(s.machine.gpus):
+        fix = f"Show it more: {assignment(VARIABLE, _first(need))}" + " (and no --device-ids)" * bool(
+            s.arguments.device_ids
+        )
+    else:
+        fix = f"Give it more GPUs, span hosts with --nnodes, or use only: --tensor-parallel-size {have}"
+    yield Finding(
+        "too-few-gpus",
+        "error",
+        f"The parallel sizes need {need} GPUs on this host, and it shows {have}: {named(s.local.gpus)}.",
+        fix,
+    )
+
+
+def _needed(s: Situation) -> int:
+    return 1 if s.given is None or s.given.placed_elsewhere else s.given.local_ranks
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"\s*[+-]?[0-9]+\s*", text))
+
+
+def _first(count: int) -> str:
+    return ",".join(map(str, range(min(count, MAX_GPUS))))
+
+
+def _meant(value: str, s: Situation) -> str:
+    """The list that was probably meant, as a fix."""
+    words: list[str] = []
+    pattern = r"((?:GPU-|MIG-)?[0-9a-f]{8}[0-9a-f-]*)|(?<![\w-])(?:gpu|cuda)?([0-9]{1,3})(?:-([0-9]{1,3}))?\b"
+    for uuid, first, last in re.findall(pattern, unicodedata.normalize("NFKC", value[:9999]), re.IGNORECASE):
+        if uuid:
+            prefixed = uuid[:4].upper() in ("GPU-", "MIG-")
+            words.append(uuid[:4].upper() + uuid[4:] if prefixed else f"GPU-{uuid}")
+        else:
+            words += map(str, range(int(first), int(last or first) + 1))
+    entries = [read_entries(word, s.machine)[0] for word in dict.fromkeys(words[:MAX_GPUS])]
+    usable = [entry.spelling or entry.text for entry in entries if not entry.problem]
+    if len(usable) >= _needed(s):
+        return assignment(VARIABLE, ",".join(usable))
+    return f"A container numbers its own GPUs from 0. To show them all: unset {VARIABLE}"
+
+
+CHECKS = (visible_devices, device_ids, enough)

@@ -1,0 +1,78 @@
+"""The container and the operating system."""
+
+import re
+from collections.abc import Iterator
+
+from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import MIB, listed, size
+
+# vLLM refuses to make a queue that is larger than the free space. It makes them sparse, and fills them later.
+_REPLY_QUEUE = 240 * MIB
+_REQUEST_QUEUE = 160 * MIB
+_NCCL_A_RANK = 32 * MIB
+"""An allowance: NCCL's need depends on its channels."""
+
+
+def shared_memory(s: Situation) -> Iterator[Finding]:
+    free, ranks = s.machine.host.shm_free_bytes, s.arguments.local_ranks
+    if free is None or s.arguments.ranks < 2 or not ranks:
+        return
+    wanted = _REPLY_QUEUE + _REQUEST_QUEUE + (0 if s.on_cpu else ranks * _NCCL_A_RANK)
+    if free >= wanted:
+        return
+    one_host = s.given and s.given.nnodes == 1 and not s.given.placed_elsewhere
+    gigabytes = max(2, -(-2 * wanted // (1024 * MIB)))
+    yield Finding(
+        "shm-too-small",
+        error_if(one_host and free < _REPLY_QUEUE),
+        f"/dev/shm has {size(free)} free. {ranks} ranks want about {size(wanted)} there, "
+        f"and vLLM's largest queue alone takes {size(_REPLY_QUEUE)}.",
+        "In Kubernetes, mount an emptyDir with `medium: Memory` at /dev/shm. "
+        f"In Docker: --shm-size {gigabytes}g",
+    )
+
+
+def sharing_library(s: Situation) -> Iterator[Finding]:
+    preloaded = (*(s.machine.host.preloaded or ()), *re.split(r"[:\s]", s.environ.get("LD_PRELOAD", "")))
+    library = next((path for path in preloaded if "libvgpu.so" in path), None)
+    if library and s.arguments.ranks > 1 and s.environ.get("CUDA_DISABLE_CONTROL", "").lower() != "true":
+        yield Finding(
+            "gpu-sharing-library",
+            "warning",
+            f"{library} is preloaded. With several ranks it can deadlock after NCCL's version line.",
+            "If the pod has whole GPUs, lift the library's limits: CUDA_DISABLE_CONTROL=true",
+        )
+
+
+def wsl(s: Situation) -> Iterator[Finding]:
+    if s.machine.host.wsl and s.arguments.ranks > 1:
+        yield Finding(
+            "wsl-multi-gpu",
+            "warning",
+            "This is WSL2, where groups of several GPUs are reported to fail.",
+            "Run on native Linux, or on one GPU: --tensor-parallel-size 1",
+        )
+
+
+def unknown_facts(s: Situation) -> Iterator[Finding]:
+    if not s.pasted:
+        return
+    machine, gpus, several = s.machine, s.machine.gpus, len(s.machine.gpus) != 1
+    unknown = {
+        "the links": several and machine.nvlink_islands is None,
+        "peer access": several and machine.p2p_all_pairs is None,
+        "the driver's options": several and machine.p2p_forced is None,
+        "the driver's version": machine.driver_version is None,
+        "the GPUs' models": not gpus or any(gpu.name is None for gpu in gpus),
+        "their memory": not gpus or any(gpu.free_bytes is None for gpu in gpus),
+        "the IOMMU": several and (not gpus or any(gpu.iommu is None for gpu in gpus)),
+        "/dev/shm": several and machine.host.shm_free_bytes is None,
+    }
+    if missing := [fact for fact, is_unknown in unknown.items() if is_unknown]:
+        yield Finding(
+            "facts-unknown",
+            "info",
+            f"The report does not show {listed(missing, 'or')}. What depends on that is unchecked, not fine.",
+            "On that machine, where vLLM runs: vllm-overlay doctor --json",
+        )

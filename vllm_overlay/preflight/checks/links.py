@@ -1,0 +1,218 @@
+"""The wiring within a tensor-parallel group. What is said of the overlay's conduct comes from the plan."""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import combinations
+
+from vllm_overlay.machine.driver_options import forcing_dwords
+from vllm_overlay.machine.model import Gpu, Machine, is_nvlink
+from vllm_overlay.preflight.finding import Finding
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import assignment, listed, named
+
+_ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_MULTICAST_SWITCHES = (
+    "VLLM_ALLREDUCE_USE_SYMM_MEM",
+    "VLLM_ALLREDUCE_USE_FLASHINFER",
+    "VLLM_USE_NCCL_SYMM_MEM",
+)
+_HANDLED = "Nothing to do: the plan keeps vLLM out of other GPUs' memory."
+
+
+def peer_access(s: Situation) -> Iterator[Finding]:
+    if apart := _gpus_of_pairs(s, lambda group, a, b: group.claims_p2p(a, b) is False):
+        yield Finding(
+            "no-peer-access",
+            "info",
+            f"The driver refuses peer access for pairs among {named(apart)}. "
+            "Their traffic goes through host memory.",
+            "--disable-custom-all-reduce" if _maps_peers(s) else _HANDLED,
+        )
+
+
+def unproved(s: Situation) -> Iterator[Finding]:
+    def claimed_over_pcie(group: Machine, a: int, b: int) -> bool:
+        return bool(group.claims_p2p(a, b)) and not is_nvlink(group.link(a, b))
+
+    gpus = _gpus_of_pairs(s, claimed_over_pcie)
+    if not gpus or s.nccl_p2p_disabled:
+        return
+    types = sorted({gpu.iommu for gpu in gpus if gpu.iommu in ("DMA", "DMA-FQ")})
+    if types:
+        risk = f"The IOMMU translates that traffic (type {listed(types)}), and can lose it and hang NCCL."
+    elif s.machine.host.virtual_machine:
+        risk = "In a virtual machine the host's IOMMU or ACS can lose that traffic and hang NCCL."
+    else:
+        risk = "An IOMMU or ACS can break it, and the first all-reduce then hangs."
+    hedge = "" if s.machine.links else "perhaps "
+    doubtful = bool(types or s.machine.host.virtual_machine)
+    yield Finding(
+        "p2p-unproved",
+        "warning" if doubtful else "info",
+        f"The driver claims peer access among {named(gpus)}, {hedge}over PCIe. {risk}",
+        ("Boot with iommu=pt and ACS off, or: " if types else "If it hangs: ") + "NCCL_P2P_DISABLE=1",
+    )
+
+
+def patched_driver(s: Situation) -> Iterator[Finding]:
+    unknown_gpus = not s.machine.gpus and (s.given is None or s.arguments.tensor_parallel_size > 1)
+    if not (any(group.p2p_patched for group in s.groups) or (unknown_gpus and s.machine.p2p_forced)):
+        return
+    keys = ";".join(map("=".join, forcing_dwords(s.machine.registry_dwords or ())))
+    if s.machine.p2p_forced:
+        sign = f"The driver's options force peer access{f' ({keys})' if keys else ''}."
+    else:
+        sign = "GeForce cards claim peer access without NVLink, which takes a patched driver."
+    avoided = bool(s.groups) and not _maps_peers(s)
+    yield Finding(
+        "p2p-patched-driver",
+        "warning",
+        f"{sign} It can pass every test, and still corrupt replies or fault under vLLM's custom all-reduce.",
+        "The plan avoids that path. To keep NCCL off it too: NCCL_P2P_DISABLE=1"
+        if avoided
+        else "--disable-custom-all-reduce",
+    )
+
+
+def p2p_disabled(s: Situation) -> Iterator[Finding]:
+    if not s.nccl_p2p_disabled or not _may_be_parallel(s):
+        return
+    if _maps_peers(s):
+        evidence = "NCCL_P2P_DISABLE=1 stops only NCCL: vLLM's custom all-reduce still uses peer memory."
+        yield Finding("p2p-disabled", "warning", evidence, "--disable-custom-all-reduce")
+    elif linked := _gpus_of_pairs(s, lambda group, a, b: bool(is_nvlink(group.link(a, b)))):
+        evidence = f"NCCL_P2P_DISABLE=1 also gives up the NVLinks of {named(linked)}."
+        fix = "To turn off peer access over PCIe alone, unset it and set: NCCL_P2P_LEVEL=NVL"
+        yield Finding("p2p-disabled", "warning", evidence, fix)
+    else:
+        evidence = "NCCL_P2P_DISABLE=1 is set. Stock vLLM's custom all-reduce ignores it, and can still hang."
+        yield Finding("p2p-disabled", "info", evidence, _HANDLED)
+
+
+def expandable_segments(s: Situation) -> Iterator[Finding]:
+    name = next((name for name in _ALLOCATOR_VARIABLES if name in s.environ), None)
+    if not name or not _may_be_parallel(s):
+        return
+    off, count = re.subn(r"(expandable_segments\s*:\s*)True", r"\1False", s.environ[name])
+    if count:
+        captured = not (s.arguments.enforce_eager or s.arguments.disable_custom_all_reduce)
+        exposed = captured and _maps_peers(s)
+        yield Finding(
+            "expandable-segments",
+            "warning" if exposed else "info",
+            f"{name} turns on expandable_segments. Those cannot be shared over CUDA IPC, so stock vLLM's "
+            'custom all-reduce fails at graph capture with "invalid argument".',
+            assignment(name, off) if exposed else "Nothing to do: no graph here shares its memory.",
+        )
+
+
+def islands(s: Situation) -> Iterator[Finding]:
+    for group in s.groups:
+        found = group.nvlink_islands or ()
+        if group.nvlink_full_mesh is not False or all(len(island) == 1 for island in found):
+            continue
+        drawn = " ".join(str([group.gpus[at].index for at in island]) for island in found)
+        fix = "--disable-custom-all-reduce" if s.plan_for(group).peer_memory else _HANDLED
+        width = len(found[0])
+        in_order = [at for island in found for at in island] == list(range(len(group.gpus)))
+        if len(found) > 1 and in_order and all(len(island) == width for island in found):
+            stages = len(found) * s.arguments.pipeline_parallel_size
+            fix += f" To keep all-reduces on NVLink: -tp {width} -pp {stages}"
+        yield Finding(
+            "nvlink-islands",
+            "info",
+            f"NVLink does not join every pair of the group; its islands are {drawn}. "
+            "FlashInfer's fused all-reduce fails or is slow on such wiring.",
+            fix,
+        )
+        return
+
+
+def multicast(s: Situation) -> Iterator[Finding]:
+    """vLLM turns these paths on for sm_90 and sm_10x by their architecture alone."""
+    asked = [name for name in _MULTICAST_SWITCHES if s.environ.get(name) == "1"]
+    left_on = [name for name in _MULTICAST_SWITCHES[:2] if s.environ.get(name) != "0"]
+    for group in s.groups:
+        by_default = all(
+            gpu.compute_capability and gpu.compute_capability[0] in (9, 10) for gpu in group.gpus
+        )
+        switchless = group.nvlink_full_mesh is False or all(gpu.nvswitch is False for gpu in group.gpus)
+        if switchless and (names := list(dict.fromkeys(asked + left_on * by_default))):
+            exposed = s.plan_for(group).peer_memory
+            yield Finding(
+                "no-multicast",
+                "warning" if exposed else "info",
+                f"No NVSwitch joins {named(group.gpus)}. Symmetric memory and FlashInfer's workspace can "
+                'then fail with "invalid device ordinal".',
+                f"If they do: {' '.join(f'{name}=0' for name in names)}" if exposed else _HANDLED,
+            )
+            return
+
+
+def spans_hosts(s: Situation) -> Iterator[Finding]:
+    gpus, hosts = s.local.gpus, s.group_hosts
+    if hosts < 2 or (gpus and all(gpu.fabric_id for gpu in gpus)):
+        return
+    size, stages = s.arguments.tensor_parallel_size, s.arguments.pipeline_parallel_size
+    yield Finding(
+        "group-spans-hosts",
+        "warning",
+        f"The {size} ranks of a group span {hosts} hosts, and no NVLink fabric is seen between them. Every "
+        "all-reduce crosses the network, and models that call FlashInfer themselves can hang at capture.",
+        f"--tensor-parallel-size {size // hosts} --pipeline-parallel-size {hosts * stages}",
+    )
+
+
+def narrow_pcie(s: Situation) -> Iterator[Finding]:
+    """A GPU whose memory is a NUMA node reaches its host over NVLink-C2C, and has a token PCIe link."""
+    narrow = {
+        gpu: gpu.pcie_width
+        for group in s.groups
+        if not group.nvlink_full_mesh
+        for gpu in group.gpus
+        if gpu.pcie_width
+        and gpu.memory_numa_node is None
+        and gpu.pcie_width < max(gpu.pcie_max_width or 0, 8)
+    }
+    if narrow:
+        widths = sorted(set(narrow.values()))
+        links = [f"x{width} for {named(gpu for gpu in narrow if narrow[gpu] == width)}" for width in widths]
+        yield Finding(
+            "narrow-pcie",
+            "warning" if widths[0] <= 4 else "info",
+            f"PCIe runs at {'; '.join(links)}. The narrowest link sets the pace of a prefill. "
+            "Some boards narrow a link while it is idle.",
+            "Move the card to a wider slot, or send less across: "
+            f"--tensor-parallel-size 1 --pipeline-parallel-size {s.arguments.ranks}",
+        )
+
+
+def _maps_peers(s: Situation) -> bool:
+    return any(s.plan_for(group).peer_memory for group in s.groups)
+
+
+def _may_be_parallel(s: Situation) -> bool:
+    return s.arguments.tensor_parallel_size > 1 or (s.given is None and s.visible is None)
+
+
+def _gpus_of_pairs(s: Situation, test: Callable[[Machine, int, int], bool]) -> list[Gpu]:
+    return [
+        group.gpus[at]
+        for group in s.groups
+        for a, b in combinations(range(len(group.gpus)), 2)
+        if test(group, a, b) or test(group, b, a)
+        for at in (a, b)
+    ]
+
+
+CHECKS = (
+    peer_access,
+    unproved,
+    patched_driver,
+    p2p_disabled,
+    expandable_segments,
+    islands,
+    multicast,
+    spans_hosts,
+    narrow_pcie,
+)

@@ -1,0 +1,112 @@
+"""GPU memory that is taken before vLLM starts. Whether the model fits in the rest is the fit's question."""
+
+import shlex
+from collections.abc import Iterator
+
+from vllm_overlay.machine.model import Gpu
+from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import GIB, MIB, listed, named, size
+
+_WORTH_SAYING = GIB
+_CUDA_CONTEXT = 256 * MIB
+"""Less than any context takes."""
+_DEFAULT_UTILIZATION = 0.92
+
+
+def in_use(s: Situation) -> Iterator[Finding]:
+    gpus = list(dict.fromkeys(s.local.gpus))
+    refused = [gpu for gpu in gpus if _refused(gpu, s)]
+    busy = [gpu for gpu in gpus if gpu in refused or _owned(gpu) >= _WORTH_SAYING or _orphans(gpu)]
+    if not busy:
+        return
+    orphans = sorted({pid for gpu in busy for pid in _orphans(gpu)})
+    shares = [gpu.free_bytes / gpu.memory_bytes for gpu in busy if gpu.free_bytes and gpu.memory_bytes]
+    if orphans:
+        fix = f"End the workers that a dead server left: kill -9 {' '.join(map(str, orphans))}"
+    elif shares and min(shares) >= 0.1:
+        fix = f"End those processes, or share the GPU: --gpu-memory-utilization {min(shares) - 0.025:.2f}"
+    else:
+        fix = "End the processes that this lists on the host: nvidia-smi"
+    severity = error_if(refused and s.will_use(len(refused)))
+    yield Finding("gpu-memory-in-use", severity, " ".join(map(_holders, busy)), fix)
+
+
+def unowned(s: Situation) -> Iterator[Finding]:
+    lost = {
+        gpu: count
+        for gpu in s.local.gpus
+        if gpu.used_bytes is not None and gpu.mig_uuids is None
+        if all(process.memory_bytes is not None for process in gpu.processes or ())
+        if (count := gpu.used_bytes - _owned(gpu) - (gpu.page_cache_bytes or 0)) >= _WORTH_SAYING
+    }
+    if not lost:
+        return
+    causes = (
+        "The owner may be in another container, or a dead process's child may still have the device open."
+    )
+    fix = "Find who has it open, on the host: sudo fuser -v /dev/nvidia*"
+    if any(gpu.memory_numa_node is not None and gpu.page_cache_bytes is None for gpu in lost):
+        causes = "Linux manages this GPU's memory as a NUMA node, so it is probably cached files."
+        fix = _reclaim(s)
+    elif all(gpu.drives_display for gpu in lost) or s.machine.host.wsl:
+        causes = "The desktop, or another container, may hold it."
+    amounts = listed(f"{size(count)} of GPU {gpu.index}" for gpu, count in lost.items())
+    evidence = f"No process that can be seen from here owns {amounts}. {causes}"
+    yield Finding("gpu-memory-unowned", "warning", evidence, fix)
+
+
+def page_cache(s: Situation) -> Iterator[Finding]:
+    cached = {gpu: gpu.page_cache_bytes for gpu in s.local.gpus if gpu.memory_numa_node is not None}
+    # A GB10 has no memory of its own, so all of the host's cache is in it.
+    cached |= {
+        gpu: s.machine.host.page_cache_bytes for gpu in s.local.gpus if "GB10" in (gpu.name or "").split()
+    }
+    if large := {gpu: count for gpu, count in cached.items() if count and count >= _WORTH_SAYING}:
+        amounts = listed(f"{size(count)} of GPU {gpu.index}" for gpu, count in large.items())
+        evidence = f"Cached files take {amounts}. No process owns this page cache, and it outlives a crash."
+        yield Finding("page-cache-in-gpu", "warning", evidence, _reclaim(s))
+    elif unknown := [gpu for gpu, count in cached.items() if count is None]:
+        evidence = (
+            f"Linux can put its page cache in the memory of {named(unknown)}, where no process owns it."
+        )
+        yield Finding("page-cache-in-gpu", "info", evidence, _reclaim(s))
+
+
+def _refused(gpu: Gpu, s: Situation) -> bool:
+    """vLLM demands its whole budget only where its KV cache cannot grow into what is free."""
+    if gpu.free_bytes is None or not gpu.memory_bytes or gpu.mig_uuids is not None:
+        return False
+    free, arguments = gpu.free_bytes + (gpu.page_cache_bytes or 0), s.arguments
+    fixed = arguments.enable_extensible_kv_cache is False or arguments.kv_cache_memory_bytes
+    if fixed and arguments.load_format != "ipc_cache":  # With that format another process holds the weights.
+        return free < gpu.memory_bytes * (arguments.gpu_memory_utilization or _DEFAULT_UTILIZATION)
+    return free < _CUDA_CONTEXT
+
+
+def _owned(gpu: Gpu) -> int:
+    return sum(process.memory_bytes or 0 for process in gpu.processes or ())
+
+
+def _orphans(gpu: Gpu) -> list[int]:
+    return [process.pid for process in gpu.processes or () if process.orphan]
+
+
+def _holders(gpu: Gpu) -> str:
+    largest = sorted(gpu.processes or (), key=lambda process: -(process.memory_bytes or 0))[:3]
+    holders = [
+        f"{process.name or 'process'} (PID {process.pid}{', orphaned' * bool(process.orphan)})"
+        + (f" holds {size(process.memory_bytes)}" if process.memory_bytes else " holds some")
+        for process in largest
+    ]
+    free = "is in use" if gpu.free_bytes is None else f"has {size(gpu.free_bytes)} free"
+    total = f" of {size(gpu.memory_bytes)}" if gpu.memory_bytes and gpu.free_bytes is not None else ""
+    return f"GPU {gpu.index} {free}{total}{': ' * bool(holders)}{listed(holders)}."
+
+
+def _reclaim(s: Situation) -> str:
+    model = shlex.quote(s.arguments.model) if s.arguments.model else "MODEL"
+    return f"Drop the cached pages of the model that was last read: vllm-overlay reclaim {model}"
+
+
+CHECKS = (in_use, unowned, page_cache)

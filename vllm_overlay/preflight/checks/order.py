@@ -1,0 +1,76 @@
+"""Looks for GPUs, or an order of them, with shorter links than the chosen ones have."""
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, pairwise
+
+from vllm_overlay.machine.model import Machine
+from vllm_overlay.preflight.finding import Finding
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import GIB, gpu_list
+
+_DISTANCES = {"PIX": 4, "PXB": 5, "PHB": 6, "NODE": 7, "SYS": 10}
+"""NVLink is 0. Only the ranking matters, and that a second socket costs more than a second bridge."""
+_MOST_GPUS = 32
+
+
+def better_order(s: Situation) -> Iterator[Finding]:
+    machine, size = s.machine, s.arguments.tensor_parallel_size
+    chosen = (s.visible or [])[: s.arguments.local_ranks]
+    if not s.groups or machine.nvlink_islands is None or len(chosen) < s.arguments.local_ranks:
+        return
+    if s.arguments.placed_elsewhere or len(machine.gpus) > _MOST_GPUS or len(set(chosen)) < len(chosen):
+        return
+    names = {gpu.name for gpu in s.local.gpus}
+    spare = [at for at, gpu in enumerate(machine.gpus) if gpu.name in names and (gpu.used_bytes or 0) < GIB]
+    pool = sorted({*chosen, *spare})
+    candidates = [_grown(machine, pool, first, len(chosen), size) for first in pool]
+    best = min([chosen, *candidates], key=lambda order: _cost(machine, order, size))
+    if best == chosen:
+        return
+    gained = _nvlinked(machine, best, size) - _nvlinked(machine, chosen, size)
+    if gained > 0:
+        gain = f"{gained} more pair{'s' * (gained > 1)} within a tensor-parallel group would have NVLink"
+    elif _cost(machine, best, size)[0] < _cost(machine, chosen, size)[0]:
+        gain = "the GPUs of a tensor-parallel group would be fewer PCIe hops apart"
+    else:
+        gain = "neighbouring ranks would be fewer hops apart; the gain is small, as NCCL orders its own rings"
+    now, then = (",".join(str(machine.gpus[at].index) for at in order) for order in (chosen, best))
+    yield Finding(
+        "better-gpu-order",
+        "warning" if gained > 0 else "info",
+        f"The ranks are on GPUs {now}. On {then}, {gain}.",
+        gpu_list(machine.gpus[at] for at in best) + " (and no --device-ids)" * bool(s.arguments.device_ids),
+    )
+
+
+def _grown(machine: Machine, pool: list[int], first: int, count: int, size: int) -> list[int]:
+    """Takes next the GPU nearest to the last one, and then to the rest of its group."""
+    order = [first]
+    while len(order) < count:
+        group = order[len(order) - len(order) % size :] or order[-1:]
+        distances = {
+            at: (_distance(machine, at, group[-1]), sum(_distance(machine, at, other) for other in group))
+            for at in pool
+            if at not in order
+        }
+        order.append(min(distances, key=distances.__getitem__))
+    return order
+
+
+def _cost(machine: Machine, order: Sequence[int], size: int) -> tuple[int, int]:
+    """Within the groups first, then between neighbouring ranks round the ring."""
+    within = sum(_distance(machine, a, b) for a, b in _pairs(order, size))
+    return within, sum(_distance(machine, a, b) for a, b in pairwise([*order, order[0]]))
+
+
+def _nvlinked(machine: Machine, order: Sequence[int], size: int) -> int:
+    return sum(_distance(machine, a, b) == 0 for a, b in _pairs(order, size))
+
+
+def _pairs(order: Sequence[int], size: int) -> Iterator[tuple[int, int]]:
+    for start in range(0, len(order), size):
+        yield from combinations(order[start : start + size], 2)
+
+
+def _distance(machine: Machine, a: int, b: int) -> int:
+    return _DISTANCES.get(machine.link(a, b) or "", 0)

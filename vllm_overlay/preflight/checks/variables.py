@@ -1,0 +1,160 @@
+"""Variables that will be refused, ignored or misread. vLLM's own readers are the judges of vLLM's."""
+
+import difflib
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from vllm_overlay import VLLM_VERSION, settings
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.preflight.catalogue import KINDS
+from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import assignment, listed
+
+_MEANINGS = {
+    **dict.fromkeys(("1", "true", "yes", "on", "y", "enable", "enabled"), True),
+    **dict.fromkeys(("0", "false", "no", "off", "n", "disable", "disabled"), False),
+}
+_NOW_FLAGS = {"VLLM_ATTENTION_BACKEND": "--attention-backend", "VLLM_ALL2ALL_BACKEND": "--all2all-backend"}
+_OTHERS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_P2P_DISABLE", "PYTORCH_CUDA_ALLOC_CONF")
+_SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)")
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|AUTH")
+_RELEVANT = ("VLLM_", "NCCL_", "CUDA_", "PYTORCH_", "LD_PRELOAD")
+_MOST_UNKNOWN = 50
+
+
+def worth_reporting(environ: Mapping[str, str], known: frozenset[str]) -> dict[str, str]:
+    """What the checks read, less whatever may be a secret: the JSON is made to be posted."""
+    return {
+        name: value
+        for name, value in sorted(environ.items())
+        if name.startswith(_RELEVANT) and not _SECRET.search(name) and "@" not in value
+        if name in known or name in settings.NAMES or not name.startswith("VLLM_")
+    }
+
+
+def values(s: Situation) -> Iterator[Finding]:
+    """vLLM reads every one of its variables, but many only once the model has loaded."""
+    for name in sorted((s.vllm.variable_names - settings.NAMES) & s.environ.keys()):
+        value = s.environ[name]
+        shown, meant = assignment(name, value[:200]), _MEANINGS.get(_bare(value).lower())
+        try:
+            read = s.vllm.read_variable(name, value)
+        except LookupError:
+            continue
+        except ValueError as error:
+            if _is_service_link(name, s.environ):
+                evidence = f"Kubernetes has set {shown} for a Service, and vLLM would refuse it."
+                fix = "Set `enableServiceLinks: false` in the pod's spec, or rename the Service."
+                yield Finding("service-links", "warning", evidence, fix, {name: None})
+            else:
+                evidence = f"vLLM refuses {shown}: {str(error)[:300]}"
+                yield Finding("variable-rejected", "error", evidence, _respelt(name, value, s))
+            continue
+        if meant is not None and isinstance(read, bool) and read != meant and name.startswith("VLLM_"):
+            fix = _respelt(name, value, s)
+            if fix != shown:
+                yield Finding(
+                    "variable-misread", "warning", f"vLLM takes {shown} as {'on' if read else 'off'}.", fix
+                )
+
+
+def names(s: Situation) -> Iterator[Finding]:
+    for name in sorted(s.vllm.removed_variables.keys() & s.environ.keys()):
+        evidence = f"vLLM refuses {name}. {s.vllm.removed_variables[name]}"
+        yield Finding("variable-rejected", "error", evidence, f"unset {name}")
+    runner = "VLLM_USE_V2_MODEL_RUNNER"  # Platform.validate_environ knows this one by itself.
+    if s.environ.get(runner, "1") != "1":
+        evidence = f"vLLM refuses {assignment(runner, s.environ[runner][:200])}: the older runner is gone."
+        yield Finding("variable-rejected", "error", evidence, f"unset {runner}")
+    if not s.vllm.variable_names:
+        return
+    known = s.vllm.variable_names | settings.NAMES
+    unread = s.environ.keys() - known - s.vllm.removed_variables.keys() - {runner}
+    strict = s.arguments.fail_on_environ_validation
+    unknown = sorted(name for name in unread if re.fullmatch(r"VLLM_\w{0,99}", name, re.ASCII))
+    harmless = [name for name in unknown if _SERVICE_LINK.search(name) or _is_service_link(name, s.environ)]
+    for name in (unknown if strict else [name for name in unknown if name not in harmless])[:_MOST_UNKNOWN]:
+        if name in _NOW_FLAGS:
+            fix = f"It is a flag now: {assignment(_NOW_FLAGS[name], s.environ[name][:200])}"
+        else:
+            near = _nearest(name, known)
+            fix = f"Did you mean {near}? If not: unset {name}" if near else f"unset {name}"
+        yield Finding("variable-unknown", error_if(strict), f"vLLM {VLLM_VERSION} does not read {name}.", fix)
+    for name in sorted(name for name in unread if name.startswith(("CUDA_", "NCCL_P2P", "PYTORCH_CUDA")))[
+        :999
+    ]:
+        if name not in _OTHERS and (near := _nearest(name, _OTHERS, 0.92)) and near not in s.environ:
+            fix = assignment(near, s.environ[name][:200])
+            yield Finding("variable-unknown", "warning", f"Nothing reads {name}: it looks like {near}.", fix)
+
+
+def overlay_settings(s: Situation) -> Iterator[Finding]:
+    for name in sorted(settings.NAMES & s.environ.keys()):
+        try:
+            settings.read_settings({name: s.environ[name]})
+        except OverlayError as error:
+            yield Finding("variable-rejected", "error", str(error), f"Correct it, or: unset {name}")
+    if strangers := sorted(s.settings.preflight_skip - KINDS.keys())[:_MOST_UNKNOWN]:
+        near = [_nearest(name, KINDS, 0.6) for name in strangers]
+        yield Finding(
+            "variable-misread",
+            "warning",
+            f"{settings.PREFIX}PREFLIGHT_SKIP names {listed(strangers)}, which no finding is called.",
+            f"Did you mean {listed(near)}?" if all(near) else "Give the id that a finding shows in brackets.",
+        )
+
+
+def other_libraries(s: Situation) -> Iterator[Finding]:
+    """NCCL reads its switches with strtoll, and keeps the default where that finds no digits."""
+    switches = sorted(
+        name for name in s.environ if re.fullmatch(r"NCCL_\w+_(DISABLE|ENABLE)", name, re.ASCII)
+    )
+    for name in switches[:_MOST_UNKNOWN]:
+        value = s.environ[name]
+        if value and not re.match(r"\s*[+-]?[0-9]", value):
+            meant = _MEANINGS.get(_bare(value).lower())
+            evidence = f"NCCL ignores {assignment(name, value[:200])}: it takes only numbers."
+            fix = f"Set {name} to 0 or 1." if meant is None else assignment(name, int(meant))
+            yield Finding("variable-misread", "warning", evidence, fix)
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
+        value = s.environ.get(name, "")[:999]
+        switch = r"expandable_segments\s*[:=]\s*(\w*)"
+        spelt = re.sub(switch, lambda m: f"expandable_segments:{_MEANINGS.get(m[1].lower())}", _bare(value))
+        if spelt.replace(" ", "") != value.strip().replace(" ", "") and ":None" not in spelt:
+            evidence = (
+                f"PyTorch cannot read {assignment(name, value)}: it takes name:True or name:False, unquoted."
+            )
+            yield Finding("variable-misread", "warning", evidence, assignment(name, spelt))
+
+
+def _bare(value: str) -> str:
+    """Without what an env file leaves on a value."""
+    return value.strip().strip("'\"").strip()
+
+
+def _respelt(name: str, value: str, s: Situation) -> str:
+    """A spelling of the same wish that vLLM takes."""
+    bare, meant = _bare(value), _MEANINGS.get(_bare(value).lower())
+    spellings = [] if meant is None else [str(int(meant)), str(meant).lower()]
+    for spelling in (*spellings, bare, bare.lower(), bare.upper()) if bare else ():
+        try:
+            read = s.vllm.read_variable(name, spelling)
+        except (ValueError, LookupError):
+            continue
+        if meant is None or not isinstance(read, bool) or read == meant:
+            return assignment(name, spelling)
+    return f"unset {name}"
+
+
+def _is_service_link(name: str, environ: Mapping[str, str]) -> bool:
+    """For a Service called x, Kubernetes sets X_PORT to a URL and X_SERVICE_HOST to its address."""
+    address = environ.get(name.removesuffix("_PORT") + "_SERVICE_HOST")
+    return bool(address) and name.endswith("_PORT") and environ[name].startswith(("tcp://", "udp://"))
+
+
+def _nearest(name: str, known: Iterable[str], cutoff: float = 0.85) -> str | None:
+    return next(iter(difflib.get_close_matches(name, sorted(known), 1, cutoff)), None)
+
+
+CHECKS = (values, names, overlay_settings, other_libraries)

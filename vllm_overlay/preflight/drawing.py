@@ -1,0 +1,68 @@
+"""A Machine as text."""
+
+from vllm_overlay.machine.model import Gpu, Machine
+from vllm_overlay.preflight.finding import printable
+from vllm_overlay.preflight.wording import size
+
+
+def draw(machine: Machine) -> str:
+    islands = machine.nvlink_islands
+    groups = [island for island in islands or () if len(island) > 1]
+    drawn = " ".join(
+        f"[{' '.join(str(machine.gpus[at].index) for at in island)}]" for island in islands or ()
+    )
+    facts = {
+        "Driver": machine.driver_version or "unknown",
+        "NVLink": "unknown" if islands is None else "none" if not groups else f"islands {drawn}",
+        "Peer access": _peer_access(machine),
+    }
+    if machine.nvlink_full_mesh:
+        facts["NVLink"] = "every pair"
+    lines = (
+        [*_table(machine), ""]
+        if machine.gpus
+        else [line("GPUs", "none" if machine.nvml_error else "unknown")]
+    )
+    return "\n".join(map(printable, lines + [line(label, fact) for label, fact in facts.items()]))
+
+
+def line(label: str, fact: object) -> str:
+    return f"{label + ':':<13}{fact}"
+
+
+def _table(machine: Machine) -> list[str]:
+    labels = [f"GPU{gpu.index}" for gpu in machine.gpus]
+    linked = machine.links is not None and len(labels) > 1
+    rows = [["", *labels, ""]] if linked else []
+    for a, gpu in enumerate(machine.gpus):
+        links = ["X" if a == b else machine.link(a, b) or "N/A" for b in range(len(labels))]
+        rows.append([labels[a], *(links if linked else ()), _describe(gpu)])
+    width = max(map(len, labels)) + 2
+    return ["".join(cell.ljust(width) for cell in row).rstrip() for row in rows]
+
+
+def _describe(gpu: Gpu) -> str:
+    facts = (
+        gpu.name,
+        gpu.compute_capability and "sm_{}{}".format(*gpu.compute_capability),
+        gpu.memory_bytes and size(gpu.memory_bytes),
+        gpu.used_bytes and f"{size(gpu.used_bytes)} used",
+        gpu.pcie_width and f"PCIe x{gpu.pcie_width}",
+        gpu.cpu_numa_node is not None and f"NUMA node {gpu.cpu_numa_node}",
+        gpu.memory_numa_node is not None and f"its memory is node {gpu.memory_numa_node}",
+    )
+    return ", ".join(fact for fact in facts if isinstance(fact, str))
+
+
+def _peer_access(machine: Machine) -> str:
+    if len(machine.gpus) == 1:
+        return "no pairs"
+    pairs = [
+        f"{one.index}-{other.index}"
+        for a, one in enumerate(machine.gpus)
+        for b, other in enumerate(machine.gpus)
+        if a < b and machine.claims_p2p(a, b)
+    ]
+    words = {None: "unknown", True: "claimed for every pair", False: f"claimed only for {' '.join(pairs)}"}
+    claim = "none" if machine.p2p_all_pairs is False and not pairs else words[machine.p2p_all_pairs]
+    return claim + (", forced by the driver's options" if machine.p2p_forced else "")

@@ -1,0 +1,51 @@
+"""Runs every check."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+
+from vllm_overlay.machine.libcuda import find_libcuda
+from vllm_overlay.machine.live import read_machine
+from vllm_overlay.machine.model import Machine
+from vllm_overlay.preflight.checks import driver, gpu_list, gpus, host, links, memory, model, order, variables
+from vllm_overlay.preflight.finding import Finding, worst_last
+from vllm_overlay.preflight.situation import Situation
+
+Check = Callable[[Situation], Iterable[Finding]]
+
+ON_ANY_DEVICE: tuple[Check, ...] = (*variables.CHECKS, host.shared_memory, model.shapes)
+ON_GPUS: tuple[Check, ...] = (
+    *driver.CHECKS,
+    *gpu_list.CHECKS,
+    *gpus.CHECKS,
+    *links.CHECKS,
+    order.better_order,
+    host.sharing_library,
+    host.wsl,
+    host.unknown_facts,
+    *memory.CHECKS,
+)
+
+
+def examine_machine(environ: Mapping[str, str]) -> Machine:
+    machine = read_machine()
+    return replace(machine, libcuda=find_libcuda(machine, environ))
+
+
+def run_checks(situation: Situation) -> list[Finding]:
+    """Errors come last. Those that VLLM_OVERLAY_PREFLIGHT_SKIP names are left out."""
+    findings: list[Finding] = []
+    for check in ON_ANY_DEVICE + (() if situation.on_cpu else ON_GPUS):
+        try:
+            findings += check(situation)
+        except Exception as error:  # A bug of ours must not keep a server from starting.
+            findings.append(broken(check.__name__, error))
+    return worst_last(finding for finding in findings if finding.id not in situation.settings.preflight_skip)
+
+
+def broken(what: str, error: Exception) -> Finding:
+    return Finding(
+        "check-failed",
+        "warning",
+        f"The check `{what}` broke, and says nothing of this machine: {type(error).__name__}: {error}",
+        "Report it to vllm-overlay, with the output of: vllm-overlay doctor --json",
+    )

@@ -1,0 +1,100 @@
+"""The dimensions in a config.json that tensor parallelism cuts, and vLLM's rules for cutting them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+_TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
+_VOCABULARY_PADDING = 64
+# Models that vLLM builds from its standard parallel layers, with no padding or replication of their own.
+_PLAIN = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "phi3", "minimax_m2"}
+
+
+class Misfit(NamedTuple):
+    what: str
+    certain: bool
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """0 stands for a dimension that the model lacks, or that its config does not give."""
+
+    plain: bool
+    layers: int
+    context: int
+    heads: int
+    kv_heads: int
+    linear_heads: int
+    vocabulary: int
+    mlp_width: int
+    expert_width: int
+    quantisation_group: int
+
+    @classmethod
+    def of(cls, config: dict[str, Any], overrides: dict[str, Any]) -> "Shapes":
+        whole = text = _merged(config, overrides)
+        for section in _TEXT_SECTIONS:
+            if isinstance(text.get(section), dict):
+                text = text[section]
+        has_experts = _number(text, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+        expert_width = _number(text, "moe_intermediate_size", "intermediate_size") if has_experts else 0
+        has_dense = not has_experts or _number(text, "first_k_dense_replace")
+        return cls(
+            plain=str(whole.get("model_type")) in _PLAIN,
+            layers=_number(text, "num_hidden_layers", "n_layer"),
+            context=_number(text, "max_position_embeddings"),
+            heads=_number(text, "num_attention_heads", "n_head"),
+            # Latent attention keeps one compressed cache, whatever the config calls its heads.
+            kv_heads=0 if text.get("kv_lora_rank") else _number(text, "num_key_value_heads"),
+            linear_heads=_number(text, "linear_num_value_heads"),
+            vocabulary=_number(text, "vocab_size"),
+            mlp_width=_number(text, "intermediate_size") if has_dense else 0,
+            expert_width=expert_width,
+            quantisation_group=_group(whole.get("quantization_config") or text.get("quantization_config")),
+        )
+
+    def misfits(self, size: int, expert_parallel: bool) -> list[Misfit]:
+        if size == 1:
+            return []
+        padded = -(-self.vocabulary // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
+        widths = {"MLP": self.mlp_width, "expert": 0 if expert_parallel else self.expert_width}
+        group = self.quantisation_group
+        rules = [
+            (self.heads % size, f"{self.heads} attention heads", True),
+            # Fewer KV heads than ranks are replicated.
+            (self.kv_heads % size and size % self.kv_heads, f"{self.kv_heads} KV heads", True),
+            (self.linear_heads % size, f"{self.linear_heads} linear-attention heads", True),
+            (padded % size, f"vocabulary of {padded}", self.plain),
+        ]
+        for name, width in widths.items():
+            rules.append((width % size, f"{name} width of {width}", self.plain))
+            # Some kernels pad a part to whole groups or refine the scales, and others raise.
+            cuts_groups = group and width % group == 0 and width % size == 0 and width // size % group
+            rules.append((cuts_groups, f"{name} width of {width} in quantisation groups of {group}", False))
+        return [Misfit(what, certain) for remainder, what, certain in rules if remainder]
+
+
+def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    nested = {
+        key: _merged(config[key], value)
+        for key, value in overrides.items()
+        if isinstance(value, dict) and isinstance(config.get(key), dict)
+    }
+    return config | overrides | nested
+
+
+def _number(section: dict[str, Any], *names: str) -> int:
+    return next(
+        (value for name in names if type(value := section.get(name)) is int and 0 < value < 1 << 40), 0
+    )
+
+
+def _group(quantisation: Any) -> int:
+    """AWQ's and GPTQ's group, FP8's block, or the group of compressed-tensors' first scheme."""
+    if not isinstance(quantisation, dict):
+        return 0
+    block, schemes = quantisation.get("weight_block_size"), quantisation.get("config_groups")
+    if isinstance(block, list) and block:
+        return _number({"block": block[-1]}, "block")
+    if isinstance(schemes, dict) and isinstance(scheme := next(iter(schemes.values()), None), dict):
+        return _group(scheme.get("weights"))
+    return _number(quantisation, "group_size", "q_group_size")

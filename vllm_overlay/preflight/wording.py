@@ -1,0 +1,35 @@
+"""Phrases that several findings share."""
+
+import shlex
+from collections.abc import Iterable
+
+from vllm_overlay.machine.model import Gpu
+
+MIB = 1 << 20
+GIB = 1 << 30
+
+
+def size(count: int) -> str:
+    return f"{count / GIB:.1f} GiB" if count >= GIB else f"{count / MIB:.0f} MiB"
+
+
+def listed(items: Iterable[object], last: str = "and") -> str:
+    words = [str(item) for item in items]
+    return f"{', '.join(words[:-1])} {last} {words[-1]}" if len(words) > 1 else "".join(words)
+
+
+def named(gpus: Iterable[Gpu]) -> str:
+    indices = sorted({gpu.index for gpu in gpus})
+    if len(indices) > 3 and indices[-1] - indices[0] == len(indices) - 1:
+        return f"GPUs {indices[0]} to {indices[-1]}"
+    return f"GPU{'s' if len(indices) > 1 else ''} {listed(indices)}"
+
+
+def assignment(name: str, value: object) -> str:
+    """Safe to paste into a shell."""
+    return f"{name}={shlex.quote(str(value))}"
+
+
+def gpu_list(gpus: Iterable[Gpu]) -> str:
+    """The order makes CUDA's numbers those of nvidia-smi."""
+    return f"CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES={','.join(str(gpu.index) for gpu in gpus)}"
