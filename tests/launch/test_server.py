@@ -37,6 +37,11 @@ def test_minimax_m2_on_two_ranks_gives_the_tokens_that_transformers_does(server,
     assert server.greedy_tokens(prompt, 16) == expected
 
 
+def test_it_gives_log_probabilities_without_compiling(server):
+    reply = server.post("/v1/completions", {"prompt": "Hello", "max_tokens": 1, "logprobs": 1})
+    assert reply.json()["choices"][0]["logprobs"]["token_logprobs"][0] < 0
+
+
 def test_it_patches_vllm_and_says_that_it_is_on_the_cpu(server, installation):
     assert engine.status(installation, load_patches()).state == "patched"
     assert "serves on vLLM's CPU back end" in server.log

@@ -123,7 +123,7 @@ def launch(model, *arguments, env=None, command=VLLM, stock=False, small=True):
     with tempfile.TemporaryDirectory(prefix="server-") as folder:
         environment = os.environ | _ALWAYS | (CPU_ENVIRONMENT if small else {})
         if small and "--no-enforce-eager" not in arguments:
-            environment["TORCH_COMPILE_DISABLE"] = "1"  # Or some layers compile during the first request.
+            environment["TORCHDYNAMO_DISABLE"] = "1"  # Or some layers compile during the first request.
         environment |= env or {}
         if stock:
             paths = [stock_copy(Path(folder, "stock")).root, environment.get("PYTHONPATH")]

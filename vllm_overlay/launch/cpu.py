@@ -25,7 +25,8 @@ def cpu_defaults(arguments: Sequence[str], environ: Mapping[str, str]) -> tuple[
     if not given.any("enforce-eager", "no-enforce-eager", "compilation-config", "optimization-level"):
         flags += ["--enforce-eager"]
         # Some layers compile even so, which needs Python's headers and holds up the first request.
-        variables["TORCH_COMPILE_DISABLE"] = "1"
+        # TORCH_COMPILE_DISABLE would make those that ask for a whole graph raise.
+        variables["TORCHDYNAMO_DISABLE"] = "1"
     sized = given.any("kv-cache-memory-bytes", "gpu-memory-utilization", "num-gpu-blocks-override")
     if not sized and not environ.get("VLLM_CPU_KVCACHE_SPACE"):
         flags += ["--kv-cache-memory-bytes", str(KV_CACHE_BYTES)]
