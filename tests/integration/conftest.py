@@ -1,0 +1,14 @@
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from tests.integration import ranks
+
+
+@pytest.fixture(scope="package")
+def on_ranks(emulated_gpus, tmp_path_factory):
+    """on_ranks(check, Scene) calls check(Rank) on each rank. They fork from a process that has imported vLLM."""
+    spawn, folder = multiprocessing.get_context("spawn"), tmp_path_factory.mktemp("models")
+    with ProcessPoolExecutor(1, spawn, ranks.prepare, (folder, emulated_gpus.emulator)) as parent:
+        yield lambda check, scene: parent.submit(ranks.run, check, scene).result()
