@@ -54,21 +54,25 @@ def benchmark(
                 group, own_rows = run_ranks(partial(_rank, sizes, gpus), ranks, environ, _TIMEOUT)[0]
                 groups.append(group | {"nccl_transports": nccl.transports(logs)})
             rows += own_rows
-    machine = read_machine()
     return {
         "date": datetime.date.today().isoformat(),
         "version": __version__,
-        "machine": {
-            "gpus": [card.name for card in machine.gpus],
-            "pcie_widths": [card.pcie_width for card in machine.gpus],
-            "driver": machine.driver_version,
-            "virtual_machine": machine.host.virtual_machine,
-            "torch": torch.__version__,
-        },
+        "machine": describe_machine(),
         "shared_gpu": shared,
         "dtype": "bfloat16",
         "groups": groups,
         "rows": rows,
+    }
+
+
+def describe_machine() -> dict[str, Any]:
+    machine = read_machine()
+    return {
+        "gpus": [card.name for card in machine.gpus],
+        "pcie_widths": [card.pcie_width for card in machine.gpus],
+        "driver": machine.driver_version,
+        "virtual_machine": machine.host.virtual_machine,
+        "torch": torch.__version__,
     }
 
 

@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch.distributed as dist
 
@@ -26,10 +26,14 @@ class RankFailed(OverlayError):
 
 
 def run_ranks(
-    work: Callable[[dist.ProcessGroup], _T], ranks: int, environ: Mapping[str, str], timeout: float
+    work: Callable[[dist.ProcessGroup], _T],
+    ranks: int,
+    environ: Mapping[str, str],
+    timeout: float,
+    start_method: Literal["forkserver", "fork"] = "forkserver",
 ) -> list[_T]:
     """Every rank's result. When one fails or time runs out, all are ended."""
-    context = multiprocessing.get_context("forkserver")
+    context: Any = multiprocessing.get_context(start_method)
     context.set_forkserver_preload(["vllm_overlay.comm.tuned"])
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
