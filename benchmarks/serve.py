@@ -40,7 +40,9 @@ def measure(folder: Path, layers: int, report: dict) -> None:
                         for side, server in sides.items()
                     }
                     report["rows"].append({"ranks": ranks, "requests": requests, **speeds})
-                waits = {f"{side}_s": round(observe.seconds_to_first_token(s), 4) for side, s in sides.items()}
+                waits = {
+                    f"{side}_s": round(observe.seconds_to_first_token(s), 4) for side, s in sides.items()
+                }
                 report["first_token"].append({"ranks": ranks, **waits})
         # The profiler slows a process for good, so it comes last.
         for name in list(members)[1:]:
@@ -64,7 +66,9 @@ def noting_failure(report: dict, name: str):
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=20, help="each takes 1.7 GB of GPU memory (default: 20)")
+    parser.add_argument(
+        "--layers", type=int, default=20, help="each takes 1.7 GB of GPU memory (default: 20)"
+    )
     layers = parser.parse_args().layers
     report = {
         "date": datetime.date.today().isoformat(),

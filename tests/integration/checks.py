@@ -37,7 +37,10 @@ def build_minimax_norms(rank):
     if rank.overlay.lamport is None:
         random = torch.Generator().manual_seed(0)
         widths = [_Q // rank.size, _K // rank.size, _K // rank.size]
-        parts = torch.randn(rank.size, 3, sum(widths), generator=random) * torch.arange(1, rank.size + 1)[:, None, None]
+        parts = (
+            torch.randn(rank.size, 3, sum(widths), generator=random)
+            * torch.arange(1, rank.size + 1)[:, None, None]
+        )
         wholes = [torch.rand(width, generator=random) for width in (_Q, _K)]
         for norm, whole in zip(layers[0], wholes, strict=True):
             norm.weight.weight_loader(norm.weight, whole)

@@ -49,8 +49,12 @@ def prepare(folder, emulator):
     from vllm.config import ModelConfig
 
     transformers.MiniMaxM2Config(**REAL_WIDTH, architectures=["MiniMaxM2ForCausalLM"]).save_pretrained(folder)
-    vllm.ModelRegistry.register_model("MiniMaxM2ForCausalLM", vllm.model_executor.models.minimax_m2.MiniMaxM2ForCausalLM)
-    _shared.update(emulator=emulator, minimax=ModelConfig(str(folder), skip_tokenizer_init=True, dtype="bfloat16"))
+    vllm.ModelRegistry.register_model(
+        "MiniMaxM2ForCausalLM", vllm.model_executor.models.minimax_m2.MiniMaxM2ForCausalLM
+    )
+    _shared.update(
+        emulator=emulator, minimax=ModelConfig(str(folder), skip_tokenizer_init=True, dtype="bfloat16")
+    )
     timing._SIZES, timing._BUDGET = (256, 2048), 600
 
 
@@ -82,7 +86,9 @@ class Rank:
         torch.set_num_threads(1)
         if self.number == self.size - 1:
             os.environ.update(scene.variables_of_last_rank)
-        distributed.init_distributed_environment(self.size, self.number, local_rank=self.number, backend="gloo")
+        distributed.init_distributed_environment(
+            self.size, self.number, local_rank=self.number, backend="gloo"
+        )
         distributed.initialize_model_parallel(self.size, backend="gloo")
         self.group = tp = distributed.get_tp_group()
 

@@ -28,7 +28,9 @@ def test_all_ranks_fall_back_together(on_ranks, fault, ranks, culprit):
     failing = range(ranks) if "every rank" in fault else [culprit]
     scene = claiming_nvlink(ranks, failures={rank: {function: times} for rank in failing})
     seen = on_ranks(checks.build_minimax_norms, scene)
-    assert [(rank.lamport, rank.bytes_held, rank.calls["cudaMalloc"]) for rank in seen] == [(False, 0, 1)] * ranks
+    assert [(rank.lamport, rank.bytes_held, rank.calls["cudaMalloc"]) for rank in seen] == [
+        (False, 0, 1)
+    ] * ranks
     assert max(rank.seconds for rank in seen) < 10
     [warning] = [line for rank in seen for line in rank.log if "go without" in line]
     assert f"rank {failing[0]} could not {step}: {function} failed" in warning

@@ -1,4 +1,4 @@
-"""A MiniMax-M2 of real width with seeded random weights, saved twice: in int4, and those same values in bf16."""
+"""A seeded MiniMax-M2 of real width, saved twice: in int4, and those same values in bf16."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,15 @@ _AUTO_ROUND = {
     "group_size": _GROUP,
     "sym": True,
 }
-_PARSERS_TOKENS = ["<unk>", "<s>", "</s>", "<think>", "</think>", "<minimax:tool_call>", "</minimax:tool_call>"]
+_PARSERS_TOKENS = [
+    "<unk>",
+    "<s>",
+    "</s>",
+    "<think>",
+    "</think>",
+    "<minimax:tool_call>",
+    "</minimax:tool_call>",
+]
 
 
 def save(folder: Path, layers: int, device: str, width=REAL_WIDTH) -> tuple[Path, Path]:

@@ -42,7 +42,11 @@ def log_probability_errors(server, reference):
             rows = zip(tokens, choice["logprobs"]["token_logprobs"], strict=True)
             for (token, own), theirs in zip(rows, scored["prompt_logprobs"][len(prompt) :], strict=True):
                 errors.append(abs(own - theirs[str(token)]["logprob"]))
-    return {"tokens": len(errors), "mean": round(statistics.mean(errors), 4), "largest": round(max(errors), 4)}
+    return {
+        "tokens": len(errors),
+        "mean": round(statistics.mean(errors), 4),
+        "largest": round(max(errors), 4),
+    }
 
 
 def chat_tokens(server):
@@ -71,7 +75,11 @@ def plan_lines(server):
 
 def decode_tokens_a_second(server, requests):
     """Leaves out the first token, and with it the cost of a request."""
-    return requests * _TIMED_STEPS / (_seconds(server, requests, 8, 1 + _TIMED_STEPS) - _seconds(server, requests, 8, 1))
+    return (
+        requests
+        * _TIMED_STEPS
+        / (_seconds(server, requests, 8, 1 + _TIMED_STEPS) - _seconds(server, requests, 8, 1))
+    )
 
 
 def seconds_to_first_token(server):

@@ -30,7 +30,9 @@ def servers(tmp_path_factory):
 def pair(request, servers):
     """One at a time beside the reference, so that a GPU of 24 GB is enough."""
     members, folder = servers
-    with fleet.start({name: members[name] for name in ("tp1", request.param)}, folder / request.param) as started:
+    with fleet.start(
+        {name: members[name] for name in ("tp1", request.param)}, folder / request.param
+    ) as started:
         for server in started.values():
             server.wait_until_ready()
         yield started[request.param], started["tp1"]
