@@ -35,3 +35,6 @@ def test_the_compatibility_library_comes_first_once_it_is_enabled(tmp_path):
     assert find_libcuda(make_machine(1), environ).version == "595.71.05"
     found = find_libcuda(make_machine(1), environ | {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"})
     assert (found.version, found.init_status) == ("580.65.06", 803)
+    library(tmp_path / "cuda-compat", "590.48.01", 0)
+    conda = {"CONDA_PREFIX": str(tmp_path), "VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
+    assert find_libcuda(make_machine(1), conda).version == "590.48.01"

@@ -93,6 +93,7 @@ def test_procfs_sysfs_and_cgroups(read):
         "sys/bus/pci/devices/0000:02:00.0/numa_node": "-1\n",
         "sys/devices/system/node/node4/meminfo": "Node 4 FilePages: 900 kB\nNode 4 Shmem: 100 kB\n",
         "etc/ld.so.preload": "/usr/local/vgpu/libvgpu.so # shares the GPU\n",
+        "etc/nccl.conf": "# NCCL_DEBUG=INFO\nNCCL_P2P_LEVEL=SYS\n",
         "dev/dxg": "",
     }
     seen = read(with_gpu(make_machine(3), 0, memory_numa_node=4, processes=processes), files)
@@ -104,14 +105,35 @@ def test_procfs_sysfs_and_cgroups(read):
     assert seen.gpus[0].page_cache_bytes == 800 * 1024
     assert [process.orphan for process in seen.gpus[0].processes] == [True, False]
     assert seen.p2p_forced
-    assert replace(seen.host, architecture=None) == Host(
+    assert replace(seen.host, architecture=None, interfaces=None) == Host(
         virtual_machine=True,
         wsl=True,
         memory_bytes=4096 * 1024,
         memory_limit_bytes=2048,
         page_cache_bytes=20 * 1024,
         preloaded=("/usr/local/vgpu/libvgpu.so",),
+        nccl_configured=("NCCL_P2P_LEVEL",),
     )
+
+
+@pytest.mark.parametrize(
+    ("ancestors", "orphan"),
+    [
+        ({9: "VLLM::EngineCor", 1: "systemd"}, True),
+        ({9: "VLLM::EngineCor", 1: "sleep"}, True),
+        ({1: "bash"}, True),
+        ({9: "VLLM::EngineCor", 8: "vllm", 1: "bash"}, False),
+        ({9: "VLLM::EngineCor", 1: "vllm"}, False),
+        ({9: "my-program", 1: "systemd"}, False),
+    ],
+)
+def test_a_worker_whose_server_has_died_is_an_orphan(read, ancestors, orphan):
+    names = {70: "VLLM::Worker_TP", **ancestors}
+    files = {f"proc/{pid}/comm": name for pid, name in names.items()}
+    for (pid, name), parent in zip(names.items(), [*ancestors, 0], strict=True):
+        files[f"proc/{pid}/status"] = f"Name:\t{name}\nPPid:\t{parent}\n"
+    seen = read(make_machine(1, processes=(GpuProcess(70, GIB),)), files)
+    assert seen.gpus[0].processes[0].orphan is orphan
 
 
 def test_the_real_machine_is_read_without_torch():

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support.fake_nvml import GIB, make_machine, uuid_of, with_gpu
-from tests.support.reports import BUG_REPORT, EDITS, LEGEND, SAVES, p2p, read, recorded, topo
+from tests.support.reports import BUG_REPORT, EDITS, LEGEND, SAVES, p2p, read, recorded, status_table, topo
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.machine.as_json import to_json
 from vllm_overlay.machine.model import GpuProcess, Libcuda, Machine, matrix_of
@@ -180,3 +180,57 @@ def test_our_json_comes_back_whole(wrap):
 
 def test_variables_alone_show_nothing_of_the_machine():
     assert read("NCCL_P2P_DISABLE=1").machine == Machine()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "(venv) me@box:~/models$ NCCL_P2P_DISABLE=1 CUDA_VISIBLE_DEVICES=0,1 vllm serve m",
+        "root@box:/w# export NCCL_P2P_DISABLE=1;\nroot@box:/w# export CUDA_VISIBLE_DEVICES=0,1",
+        "# env NCCL_P2P_DISABLE=1 CUDA_VISIBLE_DEVICES='0,1' vllm serve m\n# export NCCL_DEBUG=INFO",
+        'docker run --gpus all -e NCCL_P2P_DISABLE=1 --env "CUDA_VISIBLE_DEVICES=0,1" image m',
+        "docker run \\\n  --rm -e NCCL_P2P_DISABLE=1 \\\n  --env=CUDA_VISIBLE_DEVICES='0,1' -e HOME=$X \\",
+        'environment:\n  - NCCL_P2P_DISABLE=1\n  - "CUDA_VISIBLE_DEVICES=0,1"',
+        "environment:\n  NCCL_P2P_DISABLE: 1 # hangs\n  CUDA_VISIBLE_DEVICES: '0,1'\n  # NCCL_DEBUG: INFO",
+        'env:\n- name: NCCL_P2P_DISABLE\n  value: "1"\n- name: CUDA_VISIBLE_DEVICES\n  value: 0,1',
+        'ENV NCCL_P2P_DISABLE=1\nEnvironment="CUDA_VISIBLE_DEVICES=0,1"',
+        "NCCL_P2P_DISABLE\uff1d1\nCUDA_VISIBLE_DEVICES=0,1\nNCCL_DEBUG: I set it, and -e NCCL_ALGO=Ring too.",
+    ],
+)
+def test_variables_however_a_server_was_started(text):
+    assert read(text).variables == {"NCCL_P2P_DISABLE": "1", "CUDA_VISIBLE_DEVICES": "0,1"}
+
+
+BUSY = with_gpu(PAIRS, 1, used_bytes=40 * GIB, processes=(GpuProcess(70, 24 * GIB, "VLLM::Worker_TP1"),))
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_the_status_table_gives_models_memory_and_holders(edit):
+    machine = read(EDITS[edit](status_table(BUSY) + topo(BUSY))).machine
+    assert (machine.driver_version, machine.links) == ("595.71.05", BUSY.links)
+    for seen, gpu in zip(machine.gpus, BUSY.gpus, strict=True):
+        for fact in ("name", "compute_capability", "memory_bytes", "used_bytes", "processes"):
+            assert getattr(seen, fact) == getattr(gpu, fact)
+
+
+def test_what_the_status_table_does_not_show_is_unknown():
+    odd = with_gpu(PAIRS, 0, name="NVIDIA RTX PRO 6000 Blackwell Server Edition", memory_bytes=None)
+    first, second, *_ = read(status_table(odd)).machine.gpus
+    assert (first.name, first.memory_bytes, second.memory_bytes) == (None, None, 48 * GIB)
+    assert read(status_table(BUSY).partition("VLLM::")[0]).machine.gpus == ()
+
+
+def test_a_hosts_status_table_gives_way_to_a_containers_outputs():
+    assert len(read(status_table(BUSY) + topo(make_machine(2))).machine.gpus) == 2
+    with pytest.raises(OverlayError, match="two different machines"):
+        read(status_table(BUSY), topo(make_machine(2)))
+
+
+def test_the_matrix_without_nvlink_does_not_deny_it():
+    pcie = f"$ nvidia-smi topo -mp\n{topo(make_machine(4))}"
+    assert read(pcie).machine.nvlink_islands is None
+    assert read(f"{pcie}$ nvidia-smi topo -m\n{topo(PAIRS)}").machine.links == PAIRS.links
+
+
+def test_a_collect_env_that_found_nothing_is_an_unknown_machine():
+    assert read("GPU models and configuration : Could not collect\n").machine == Machine()

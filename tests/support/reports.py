@@ -52,6 +52,28 @@ def p2p(machine):
     return "\n".join(lines) + "\n"
 
 
+def status_table(machine):
+    """Plain `nvidia-smi`."""
+    rule = "+" + "-" * 89 + "+"
+    version = machine.driver_version
+    lines = [rule, f"| NVIDIA-SMI {version:<22}Driver Version: {version:<15}CUDA Version: 13.0     |", rule]
+    for gpu in machine.gpus:
+        name = gpu.name if len(gpu.name) <= 27 else gpu.name[:24] + "..."
+        memory = f"{gpu.used_bytes >> 20}MiB / {gpu.memory_bytes >> 20:>6}MiB" if gpu.memory_bytes else "N/A"
+        lines += [
+            f"| {gpu.index:>3}  {name:<31}On  |   0000{gpu.pci_bus_id.upper()} Off | {0:>20} |",
+            f"| N/A   33C    P0             80W /  700W | {memory:>22} |      0%      Default |",
+            rule,
+        ]
+    held = [
+        f"| {gpu.index:>4}   N/A  N/A {one.pid:>15}      C   {one.name:<35}{one.memory_bytes >> 20:>8}MiB |"
+        for gpu in machine.gpus
+        for one in gpu.processes
+    ]
+    lines += ["", rule, f"| {'Processes:':<88}|", f"|{'=' * 89}|"]
+    return "\n".join([*lines, *(held or [f"|  {'No running processes found':<87}|"]), rule, ""])
+
+
 def _each_line(template):
     return lambda text: "\n".join(template.format(line) for line in text.split("\n"))
 
@@ -87,6 +109,8 @@ EDITS = {
     "colours without the escape": lambda text: text.replace("\x1b", ""),
     "colours with a stand-in": lambda text: text.replace("\x1b", "\ufffd"),
     "quoted": _each_line("> {}"),
+    "Compose's log": _each_line("vllm-1  | {}"),
+    "time stamps": _each_line("2026-01-02T10:00:00.123Z {}"),
     "indented": _each_line("    {}  "),
     "Markdown table": _table,
     "bold": lambda text: re.sub(r"\b(GPU\d+)\b", r"**\1**", text),

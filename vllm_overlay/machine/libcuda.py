@@ -1,6 +1,7 @@
 """Finds out which libcuda vLLM's workers would load, by loading it in a disposable process."""
 
 import contextlib
+import os
 import re
 import subprocess
 import sys
@@ -45,11 +46,19 @@ def find_libcuda(machine: Machine, environ: Mapping[str, str]) -> Libcuda | None
     )
 
 
+def _compatibility_folder(environ: Mapping[str, str]) -> str | None:
+    """Where vLLM looks, in its order."""
+    conda = environ.get("CONDA_PREFIX") and f"{environ['CONDA_PREFIX']}/cuda-compat"
+    toolkits = sorted(map(str, Path("/usr/local").glob("cuda-*.*/compat")), reverse=True)
+    folders = filter(None, (environ.get("VLLM_CUDA_COMPATIBILITY_PATH"), conda, *toolkits))
+    return next(filter(os.path.isdir, folders), None)
+
+
 def _run(trusted_name: str, environ: Mapping[str, str]) -> str:
     # A mistake in the list of GPUs would fail cuInit too, and has its own finding.
     env = {name: value for name, value in environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     if compatibility_enabled(environ):  # vLLM puts this folder first for the processes that it starts.
-        folders = (env.get("VLLM_CUDA_COMPATIBILITY_PATH"), env.get("LD_LIBRARY_PATH"))
+        folders = (_compatibility_folder(env), env.get("LD_LIBRARY_PATH"))
         env["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
     command = [sys.executable, "-I", "-S", "-c", _CHILD, trusted_name]
     with contextlib.suppress(OSError):

@@ -3,12 +3,16 @@
 import os
 import platform
 import re
+import socket
 from dataclasses import replace
 from pathlib import Path
 
 from vllm_overlay.machine.model import Gpu, GpuProcess, Host
 
 _NO_LIMIT = 1 << 60
+_MOST_ANCESTORS = 8
+_INITS = ("systemd", "init")
+_IDLERS = ("bash", "sh", "sleep", "tail", "pause", "tini", "docker-init", "dumb-init")
 
 
 def read_text(path: Path) -> str | None:
@@ -33,6 +37,8 @@ def read_host(root: Path) -> Host:
         page_cache_bytes=_file_cache(meminfo, "Cached"),
         shm_free_bytes=_free_bytes(root / "dev/shm"),
         preloaded=tuple(preload.replace(":", " ").split()),
+        interfaces=_interfaces(),
+        nccl_configured=_nccl_configured(root),
     )
 
 
@@ -63,12 +69,40 @@ def kernel_module_version(root: Path) -> str | None:
 
 def _complete_process(process: GpuProcess, root: Path) -> GpuProcess:
     """NVML may give the host's PIDs to a container, so only a name that is vLLM's marks an orphan."""
-    status = read_text(root / f"proc/{process.pid}/status") or ""
-    name, parent = (re.search(rf"^{field}:\s*(.+)", status, re.MULTILINE) for field in ("Name", "PPid"))
-    if not name or not parent:
+    name, parent = _name_and_parent(str(process.pid), root)
+    if name is None:
         return process
-    adopter = read_text(root / f"proc/{parent[1]}/comm") in ("systemd", "init")
-    return replace(process, name=name[1], orphan=name[1].startswith("VLLM::") and adopter)
+    # A worker's parent may be an engine that has lost its own.
+    for _ in range(_MOST_ANCESTORS):
+        ancestor, above = _name_and_parent(parent, root)
+        if not (ancestor or "").startswith("VLLM::"):
+            break
+        parent = above
+    # A container's first process adopts orphans too. A shell or the like never starts an engine itself.
+    adopter = read_text(root / f"proc/{parent}/comm")
+    adopted = adopter in _INITS or (parent == "1" and adopter in _IDLERS)
+    return replace(process, name=name, orphan=name.startswith("VLLM::") and adopted)
+
+
+def _name_and_parent(pid: str, root: Path) -> tuple[str | None, str]:
+    status = read_text(root / f"proc/{pid}/status") or ""
+    name, parent = (re.search(rf"^{field}:\s*(.+)", status, re.MULTILINE) for field in ("Name", "PPid"))
+    return (name[1], parent[1]) if name and parent else (None, "")
+
+
+def _interfaces() -> tuple[str, ...] | None:
+    """A sandbox that does not list the loopback may be hiding others."""
+    try:
+        names = tuple(name for _, name in socket.if_nameindex())
+    except OSError:
+        return None
+    return names if "lo" in names else None
+
+
+def _nccl_configured(root: Path) -> tuple[str, ...]:
+    own = os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf")  # noqa: PTH111
+    texts = (read_text(root / os.path.abspath(path)[1:]) or "" for path in (own, "/etc/nccl.conf"))  # noqa: PTH100
+    return tuple(sorted(set(re.findall(r"^(NCCL_\w+)=", "\n".join(texts), re.MULTILINE))))
 
 
 def _virtual_machine(root: Path) -> bool | None:

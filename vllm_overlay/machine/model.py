@@ -78,6 +78,9 @@ class Host:
     shm_free_bytes: int | None = None
     preloaded: tuple[str, ...] | None = None
     """The libraries in /etc/ld.so.preload."""
+    interfaces: tuple[str, ...] | None = None
+    nccl_configured: tuple[str, ...] | None = None
+    """The variables that NCCL's own files set. The environment would overrule them."""
 
 
 @dataclass(frozen=True)

@@ -24,18 +24,7 @@ _DRIVERS = (
 _PLATFORM = re.compile(r"Python platform\s*+:\s*+(Linux-\S{1,200})")
 # lscpu's line, or the CPU flag beside its usual neighbour.
 _HYPERVISOR = re.compile(r"ypervisor(?:[ -](?:vendor|Anbieter)\s*+:| lahf_lm\b)")
-
-_ASSIGNMENT = re.compile(
-    r"""[ \t]*+([A-Z][A-Z0-9_]{1,99}+)=("""
-    r""""[^"\n]*+"|'[^'\n]*+'|[{\[][^\n]*[}\]]|\S*+(?:(?<=,) ++[^\s=\\]++(?!=)| ++[0-9]++(?!\S))*+)"""
-)
-_LINE = re.compile(
-    r"""(?:^[ \t]*+(?:[$#-] ++)?(?:export ++|-e ++|--env[ =])?|Environment Variables ++=*+ |# NVLinks )"""
-    r"([A-Z][A-Z0-9_]{1,99}+=[^\n]{0,65536}+)",
-    re.MULTILINE,
-)
-_STRAY_WORDS = re.compile(r"(?: (?![A-Z][A-Z0-9_]++=)\S++){1,99}+")
-_AFTER_ASSIGNMENTS = re.compile(r"\s*+(?:$|[\\#;&]|\S*?(?:vllm|python|uv\b|docker\b|nohup\b))")
+_HEADING = re.compile(r"(?:GPU models and configuration|vLLM Build Flags)\s*+:")
 
 
 def read_facts(text: str) -> list[Machine]:
@@ -48,30 +37,8 @@ def read_facts(text: str) -> list[Machine]:
         machines.append(Machine(host=Host(architecture=architecture, wsl="microsoft" in platform.lower())))
     if _HYPERVISOR.search(text):
         machines.append(Machine(host=Host(virtual_machine=True)))
-    return machines
-
-
-def read_variables(text: str) -> dict[str, str]:
-    """Those that a listing or a command sets. One that prose mentions was perhaps only tried."""
-    variables = {}
-    lines = "\n".join(dict.fromkeys(line for line in text.split("\n") if "=" in line))
-    for line in (match[1] for match in find_all(_LINE, lines)):
-        found, position = {}, 0
-        while assignment := _ASSIGNMENT.match(line, position) or _past_stray_words(line, position, found):
-            name, value = assignment.groups()
-            quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
-            found[name] = value[1:-1] if quoted else value.removesuffix("\\")
-            position = assignment.end()
-        if _AFTER_ASSIGNMENTS.match(line, position) or len(found) > 1:
-            # What a shell would have expanded is unknown.
-            variables |= {name: value for name, value in found.items() if "$" not in value}
-    return variables
-
-
-def _past_stray_words(line: str, position: int, found: dict[str, str]) -> re.Match[str] | None:
-    """In a listing whose lines were joined, a value with a space in it must not end the listing."""
-    words = _STRAY_WORDS.match(line, position) if len(found) > 1 else None
-    return _ASSIGNMENT.match(line, words.end()) if words else None
+    # One that could collect nothing is a report all the same, of a machine that is unknown.
+    return machines or ([Machine()] if _HEADING.search(text) else [])
 
 
 def _gpu_lists(text: str) -> list[tuple[Gpu, ...]]:

@@ -22,7 +22,7 @@ _RUN = re.compile(
 _MORE_COLUMNS = re.compile(r"NIC\d|mlx\d|CPU\sAffinity", re.IGNORECASE)
 _NIC_ROW = re.compile(rf"\b(?:NIC\d|mlx\d)\w{{0,20}}{_GAP}++(?:{_LINK})\b", re.IGNORECASE)
 _AFFINITIES = re.compile(r"""(?:[0-9,;"' \t|-]|N/A){0,2000}+""")
-_COMMAND = re.compile(r"-p2p\s{0,9}([rwnap])\b")
+_COMMAND = re.compile(r"-(p2p\s{0,9}[rwnap]|mp?)\b")
 _REACH = 2000
 """Characters within which a matrix's next row must begin."""
 
@@ -47,12 +47,15 @@ def read_matrices(text: str) -> list[Machine]:
     for table in _tables(text):
         labels, cells = _square(table, text)
         command = _COMMAND.findall(text, max(previous_end, table.start - _REACH), table.start)
+        option = command[-1] if command else ""
         previous_end = table.end
         words = {cell for row in cells for cell in row} - {"X", "N/A"}
         if all(re.fullmatch(_LINK, word) for word in words):
-            machines.append(_topology(table, labels, cells, text))
+            machine = _topology(table, labels, cells, text)
+            # `topo -mp` leaves NVLink out.
+            machines.append(Machine(machine.gpus) if option == "mp" else machine)
         elif all(re.fullmatch(f"{_STATUS}|U", word) for word in words):
-            capability = command[-1] if command else None
+            capability = option[-1] if option.startswith("p2p") else None
             machine = Machine(tuple(map(Gpu, labels)), p2p=_peer_access(cells, capability))
             if capability in ("r", "w") and capability not in reads_and_writes:
                 reads_and_writes[capability] = machine

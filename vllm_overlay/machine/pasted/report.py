@@ -11,8 +11,9 @@ from typing import Any
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.machine import as_json, driver_options
 from vllm_overlay.machine.model import Machine
-from vllm_overlay.machine.pasted import collect_env, matrices, text
+from vllm_overlay.machine.pasted import collect_env, matrices, status_table, text
 from vllm_overlay.machine.pasted.merge import Disagreement, merge
+from vllm_overlay.machine.pasted.variables import PREFIXES, read_variables
 
 MAX_BYTES = 16 << 20
 
@@ -35,7 +36,8 @@ def read_files(paths: Iterable[str]) -> Report:
 
 def parse(files: Iterable[tuple[str, bytes]]) -> Report:
     """Takes each file's name and content. Raises OverlayError unless they show one machine."""
-    machine, variables, names = Machine(), {}, []
+    machine, names = Machine(), []
+    variables: dict[str, str] = {}
     for name, data in files:
         names.append(name)
         try:
@@ -84,8 +86,10 @@ def _parts(content: str) -> tuple[list[Machine], dict[str, str]]:
     for excerpt in lines[:64] if len(lines) > 1 else [content]:
         if (dwords := driver_options.read_dwords(excerpt)) is not None:
             parts.append(Machine(registry_dwords=dwords, p2p_forced=driver_options.forces_p2p(dwords)))
-    variables |= collect_env.read_variables(content)
-    ours = any(name.startswith(("VLLM_", "NCCL_", "CUDA_", "PYTORCH_")) for name in variables)
+    if (table := status_table.read_table(content)) and _agrees(table, parts):
+        parts.insert(0, table)
+    variables |= read_variables(content)
+    ours = any(name.startswith(PREFIXES) for name in variables)
     if not (parts or ours or _OTHER_PARAMS.search(content)):
         raise OverlayError(
             "it shows nothing of a machine, or is cut off before it does. Give the output of "
@@ -93,6 +97,16 @@ def _parts(content: str) -> tuple[list[Machine], dict[str, str]]:
             "`cat /proc/driver/nvidia/params` or `vllm-overlay doctor --json`."
         )
     return parts, variables
+
+
+def _agrees(table: Machine, parts: list[Machine]) -> bool:
+    """A report often has the host's table beside the outputs of a container that is shown fewer GPUs."""
+    try:
+        for part in dict.fromkeys(parts):
+            merge(table, part)
+    except Disagreement:
+        return False
+    return True
 
 
 def _take_our_json(content: str) -> tuple[list[Machine], dict[str, str], str]:

@@ -22,6 +22,8 @@ _COLOUR = re.compile(
     r"\x1b\[[0-9;?]{0,32}[A-Za-z]|(?:\^\[|\\e|\\033|\\x1[bB]|\\u001[bB]|ESC|[\ufffd\u241b\u2190?])?\[[0-9;]{1,32}m"
 )
 _INVISIBLE = re.compile("[\0\x1a\x1b\xad\u200b-\u200f\u2060\ufeff]")
+# Spaces of other widths, and the full-width forms of ASCII.
+_TYPESET = re.compile("[\xa0\u2000-\u200a\u202f\u205f\u3000\uff01-\uff5e]+")
 _LINE_END = re.compile("\r\n?|[\x0b\x0c\x85\u2028\u2029]")
 _QUOTED_LINE = re.compile(r"\n(?:[ \t]*+>)++ ?")
 _BREAK_TAG = re.compile(r"</?(?:br|p|tr|div|li|pre|details|summary)\b[^<>]{0,200}>", re.IGNORECASE)
@@ -36,7 +38,7 @@ def decode(data: bytes) -> str:
     text = _LINE_END.sub("\n", _characters(data))
     if "\x1b" in text or re.search(r"\[[0-9;]{1,32}m", text):  # Much quicker than _COLOUR on a long log.
         text = _COLOUR.sub("", text)
-    text = unicodedata.normalize("NFKC", _INVISIBLE.sub("", text))
+    text = _TYPESET.sub(lambda run: unicodedata.normalize("NFKC", run[0]), _INVISIBLE.sub("", text))
     return _QUOTED_LINE.sub("\n", "\n" + text)
 
 
