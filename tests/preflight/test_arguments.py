@@ -17,6 +17,7 @@ COMMANDS = [
     "--model m --max-num-seqs 4 -n 2 --distributed-executor-backend mp --dtype=half",
     "m --enable-expert-parallel --no-enable-expert-parallel --enable-dbo --disable-extensible-kv-cache",
     "m --disable-custom-all-reduce --enable-custom-all-reduce -dpn 1 -dpb ray --fail-on-environ-validation",
+    "m -tp 4 -dcp 2 --mm-encoder-tp-mode data --language-model-only --log-level DEBUG",
     "--config {config} -pp 3",
     "other -tp 2 --config {config}",
 ]
@@ -49,7 +50,9 @@ def test_we_read_what_vllm_reads(tmp_path):
     for words, theirs in zip(commands, parsed, strict=True):
         theirs["model"] = theirs["model_tag"] or theirs["model"]
         changed = {
-            name: theirs[name] for name in defaults if theirs[name] != parsed[0][name] or name == "model"
+            name: theirs[name]
+            for name in defaults
+            if theirs.get(name) != parsed[0].get(name) or name == "model"
         }
         assert asdict(parse_arguments(words)) | {"config": None} == defaults | changed, words
     # Every flag of vLLM's reaches its own field, or none.

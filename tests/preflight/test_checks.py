@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.fake_nvml import GIB, make_machine, uuid_of, with_gpu
-from tests.support.reports import read, topo
+from tests.support.reports import read, status_table, topo
 from vllm_overlay.integration.installed import InstalledVllm
 from vllm_overlay.machine.model import GpuProcess, Host, Libcuda, Machine
 from vllm_overlay.preflight import catalogue, run
@@ -24,6 +24,8 @@ PAIRS = make_machine(4, islands=[(0, 2), (1, 3)])
 GEFORCE = make_machine(2, name="NVIDIA GeForce RTX 5090")
 MIXED = with_gpu(PCIE, 1, name="Tesla V100", compute_capability=(7, 0))
 FORCED = replace(make_machine(2, p2p=True), p2p_forced=True, registry_dwords=(("ForceP2P", "17"),))
+IOMMU = make_machine(2, p2p=True, iommu="DMA-FQ")
+NETWORKED = replace(PCIE, host=Host(interfaces=("lo", "ens5")))
 COMPAT = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
 BY_BUS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 SERVICE = {
@@ -88,7 +90,8 @@ CASES = {
     ],
     "fabric-not-ready": [
         (fabric("in progress", 802), "-tp 8", {}, "error", "nvidia-fabricmanager"),
-        (fabric("not started"), "-tp 8", {}, "error", ""),
+        (replace(fabric("not started"), libcuda=None), "-tp 8", {}, "error", ""),
+        (fabric("not started"), "-tp 8", {}, "warning", ""),
         (fabric("disconnected", 0), "-tp 8", {}, "warning", "NCCL_NVLS_ENABLE=0"),
     ],
     "gpu-list-invalid": [
@@ -140,6 +143,12 @@ CASES = {
         (make_machine(1), "-tp 8 --worker-cls one_gpu.Worker", {}, None, ""),
         (PCIE, "-tp 8", {"VLLM_TARGET_DEVICE": "cpu"}, None, ""),
     ],
+    "parallel-flags-invalid": [
+        (PCIE, "-tp 4 --nnodes 3", {}, "error", "--nnodes 2"),
+        (PCIE, "-dp 2 -dpl 4", {}, "error", "--data-parallel-size 4"),
+        (PCIE, "-tp 4 -dcp 6", {}, "error", "--decode-context-parallel-size 2"),
+        (PCIE, "-tp 2 -dcp 2 -dp 3 --nnodes 3", {}, None, ""),
+    ],
     "gpu-too-old": [
         (MIXED, "-tp 4", {}, "error", f"{CVD}=0,2,3"),
         (MIXED, "-tp 2", BY_BUS, "error", "V100"),
@@ -168,7 +177,12 @@ CASES = {
     ],
     "no-peer-access": [(PCIE, "-tp 2", {}, "info", "GPUs 0 and 1"), (PCIE, "", {}, None, "")],
     "p2p-unproved": [
-        (make_machine(2, p2p=True, iommu="DMA-FQ"), "-tp 2", {}, "warning", "NCCL_P2P_DISABLE=1"),
+        (IOMMU, "-tp 2", {}, "warning", "iommu=pt"),
+        (IOMMU, "-pp 2", {}, "warning", "DMA-FQ"),
+        (IOMMU, "-tp 2", {"NCCL_P2P_LEVEL": "SYS"}, "warning", "NCCL_P2P_LEVEL=NVL"),
+        (IOMMU, "-tp 2", {"NCCL_P2P_LEVEL": "NVL"}, None, ""),
+        (replace(PCIE, p2p=None), "-tp 2", {}, "info", "may claim"),
+        (replace(GEFORCE, p2p=None), "-tp 2", {}, None, ""),
         (host(make_machine(2, p2p=True), virtual_machine=True), "-tp 2", {}, "warning", "virtual"),
         (make_machine(2, p2p=True, iommu="identity"), "-tp 2", {}, "info", ""),
         (make_machine(2, p2p=True, iommu="DMA"), "-tp 2", {"NCCL_P2P_DISABLE": "1"}, None, ""),
@@ -183,6 +197,7 @@ CASES = {
     "p2p-disabled": [
         (PCIE, "-tp 2", {"NCCL_P2P_DISABLE": "1"}, "info", ""),
         (HGX, "-tp 8", {"NCCL_P2P_DISABLE": "1"}, "warning", ""),
+        (HGX, "-tp 8", {"NCCL_P2P_LEVEL": "LOC"}, "warning", "NCCL_P2P_LEVEL=LOC also gives up"),
         (HGX, "-tp 8", {"NCCL_P2P_DISABLE": "0"}, None, ""),
     ],
     "expandable-segments": [
@@ -220,6 +235,15 @@ CASES = {
         (PCIE, "-tp 2", {"LD_PRELOAD": "a.so:/x/libvgpu.so"}, "warning", "/x/libvgpu.so"),
         (PCIE, "-tp 2", {"LD_PRELOAD": "libvgpu.so", "CUDA_DISABLE_CONTROL": "true"}, None, ""),
     ],
+    "interface-missing": [
+        (NETWORKED, "", {"GLOO_SOCKET_IFNAME": "eth0"}, "error", "lo and ens5"),
+        (NETWORKED, "", {"GLOO_SOCKET_IFNAME": "lo,ens"}, "error", "unset GLOO_SOCKET_IFNAME"),
+        (NETWORKED, "-tp 2", {"NCCL_SOCKET_IFNAME": "=ens"}, "warning", ""),
+        (NETWORKED, "-tp 2", {"NCCL_SOCKET_IFNAME": "^lo,ens"}, "warning", ""),
+        (NETWORKED, "-tp 2", {"GLOO_SOCKET_IFNAME": "lo,", "NCCL_SOCKET_IFNAME": "ib,ens"}, None, ""),
+        (NETWORKED, "-tp 2", {"NCCL_SOCKET_IFNAME": "^docker,lo"}, None, ""),
+        (PCIE, "", {"GLOO_SOCKET_IFNAME": "eth0"}, None, ""),
+    ],
     "wsl-multi-gpu": [
         (host(PCIE, wsl=True), "-tp 2", {}, "warning", ""),
         (host(PCIE, wsl=True), "", {}, None, ""),
@@ -235,6 +259,7 @@ CASES = {
         (held(40, OTHER), "", {}, "warning", "16.0 GiB of GPU 0"),
         (held(40, memory_numa_node=1), "org/m", {"VLLM_USE_MODELSCOPE": "1"}, "warning", "reclaim org/m"),
         (held(40, memory_numa_node=1, page_cache_bytes=40 * GIB), "", {}, None, ""),
+        (read(status_table(held(40, name="NVIDIA GH200 480GB"))).machine, "", {}, "warning", "reclaim"),
         (held(24, OTHER), "", {}, None, ""),
     ],
     "page-cache-in-gpu": [
@@ -249,6 +274,9 @@ CASES = {
         (PCIE, "", {"VLLM_BATCH_INVARIANT": ""}, "error", "unset VLLM_BATCH_INVARIANT"),
         (PCIE, "", {"VLLM_PORT": "tcp://10.0.0.7:8000"}, "error", "unset VLLM_PORT"),
         (PCIE, "", {"VLLM_MARLIN_INPUT_DTYPE": "int8"}, "error", "humming"),
+        (PCIE, "", {"VLLM_LOGGING_LEVEL": '"warning"'}, "error", "VLLM_LOGGING_LEVEL=WARNING"),
+        (PCIE, "--log-level INFO", {"VLLM_LOGGING_LEVEL": "verbose"}, None, ""),
+        (PCIE, "", {"VLLM_LOGGING_LEVEL": "debug"}, None, ""),
         (PCIE, "", {"VLLM_USE_V2_MODEL_RUNNER": "0"}, "error", ""),
         (PCIE, "", {"VLLM_OVERLAY_ALLREDUCE": "hots"}, "error", "host"),
         (
@@ -264,6 +292,7 @@ CASES = {
         (PCIE, "", {"VLLM_NO_USAGE_STATS": "true"}, "warning", "VLLM_NO_USAGE_STATS=1"),
         (PCIE, "", {"NCCL_P2P_DISABLE": "true"}, "warning", "NCCL_P2P_DISABLE=1"),
         (PCIE, "", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments=true"}, "warning", "segments:True"),
+        (PCIE, "", {"NCCL_P2P_LEVEL": "nvlink"}, "warning", "NCCL_P2P_LEVEL=NVL"),
         (PCIE, "", {"CUDA_DEVICE_ORDER": "pci_bus_id"}, "warning", "=PCI_BUS_ID"),
         (PCIE, "", {"VLLM_OVERLAY_PREFLIGHT_SKIP": "no-gpus"}, "warning", "Did you mean no-gpu?"),
         (PCIE, "", {"VLLM_USE_MODELSCOPE": "True", "NCCL_IB_DISABLE": "1"}, None, ""),
@@ -309,6 +338,13 @@ def test_a_healthy_machine_has_no_findings(command):
         (fabric("disconnected", 0), "-tp 8", {}, {"NCCL_NVLS_ENABLE": "0"}),
         (fabric("disconnected", 0), "-tp 8", {"NCCL_NVLS_ENABLE": "1"}, {}),
         (fabric("disconnected", 0), "-tp 16 --nnodes 2", {}, {}),
+        (host(fabric("disconnected", 0), nccl_configured=("NCCL_NVLS_ENABLE",)), "-tp 8", {}, {}),
+        (IOMMU, "-tp 2", {}, {"NCCL_P2P_LEVEL": "NVL"}),
+        (IOMMU, "-tp 2", {"NCCL_P2P_LEVEL": "SYS"}, {}),
+        (IOMMU, "-tp 2", {"NCCL_P2P_DISABLE": "0"}, {}),
+        (host(IOMMU, nccl_configured=("NCCL_P2P_LEVEL",)), "-tp 2", {}, {}),
+        (make_machine(2, p2p=True, iommu="identity"), "-tp 2", {}, {}),
+        (host(HGX, virtual_machine=True), "-tp 8", {}, {}),
         (MIXED, "-tp 4", {}, BY_BUS),
         (MIXED, "-tp 4", {"CUDA_DEVICE_ORDER": "FASTEST_FIRST"}, {}),
         (MIXED, "-tp 2", {CVD: "0,1"}, {}),
@@ -331,6 +367,7 @@ LLAMA = {
     "vocab_size": 32000,
     "max_position_embeddings": 4096,
 }
+VISION = {"llm_config": LLAMA, "vision_config": {"num_attention_heads": 25}}
 M2 = {
     "model_type": "minimax_m2",
     "num_attention_heads": 48,
@@ -369,6 +406,17 @@ M2 = {
         (LLAMA, "-tp 6 --hf-overrides.num_attention_heads 48", {}, "warning", ""),
         (M2, "-tp 8", {}, "warning", "--enable-expert-parallel"),
         (M2, "-tp 8 -ep", {}, None, ""),
+        (M2, "-dp 8", {}, "warning", "in 8 parts"),
+        (M2, "-tp 6 -ep", {}, "error", "--tensor-parallel-size 2 --pipeline-parallel-size 3"),
+        (LLAMA, "-tp 2 -ep", {}, "error", "--no-enable-expert-parallel"),
+        (LLAMA | {"num_key_value_heads": 2}, "-tp 8 -dcp 8", {}, "error", "can be 1, 2 or 4"),
+        (LLAMA | {"num_key_value_heads": 2}, "-tp 8 -dcp 4", {}, None, ""),
+        (LLAMA | {"model_type": "new", "kv_lora_rank": 512}, "-tp 8 -dcp 8", {}, None, ""),
+        (VISION, "-tp 4", {}, "warning", "--mm-encoder-tp-mode data"),
+        (VISION, "-tp 4 --mm-encoder-tp-mode data", {}, None, ""),
+        (VISION, "-tp 4 --language-model-only", {}, None, ""),
+        ({"mamba_num_heads": 12, "n_groups": 1}, "-tp 8", {}, "error", "12 Mamba heads."),
+        ({"mamba_n_heads": 16, "mamba_n_groups": 2}, "-tp 4", {}, "warning", "2 Mamba groups"),
         (LLAMA, "-pp 2", {"VLLM_PP_LAYER_PARTITION": "20,19"}, "error", "40 layers"),
         (LLAMA, "-pp 2", {"VLLM_PP_LAYER_PARTITION": "21,19"}, None, ""),
         ({"num_attention_heads": [3], "text_config": 7, "quantization_config": []}, "-tp 2", {}, None, ""),
@@ -389,7 +437,7 @@ def test_an_unset_context_points_to_fit(tmp_path):
 
 def test_what_a_paste_does_not_show_is_named():
     found = findings(read(topo(PCIE)).machine, None, pasted=True)
-    assert list(found) == ["facts-unknown"]
+    assert list(found) == ["p2p-unproved", "facts-unknown"]
     assert "peer access" in found["facts-unknown"].evidence
 
 
@@ -405,3 +453,9 @@ def test_a_skipped_id_is_left_out():
 
 def test_the_docs_are_current():
     assert (Path(__file__).parents[2] / "docs/findings.md").read_text() == catalogue.markdown()
+
+
+def test_each_rule_of_the_catalogue_has_a_case():
+    elsewhere = {"model-does-not-split", "context-unchecked", "facts-unknown", "check-failed"}
+    ours = {name for title, kinds in catalogue.SECTIONS.items() if "Fit" not in title for name in kinds}
+    assert ours - elsewhere == CASES.keys()

@@ -60,3 +60,24 @@ def test_the_wiring_is_that_of_nvidia_smi(report):
     assert [gpu["memory_numa_node"] for gpu in report["machine"]["gpus"]] == [
         gpu["memory_numa_node"] for gpu in pasted["gpus"]
     ]
+
+
+def test_the_status_table_reads_as_the_live_machine(report):
+    pasted = parse([("nvidia-smi", nvidia_smi().stdout.encode())]).machine
+    assert pasted.driver_version == report["machine"]["driver_version"]
+    for seen, gpu in zip(pasted.gpus, report["machine"]["gpus"], strict=True):
+        assert seen.name in (None, gpu["name"])
+        assert (seen.memory_bytes or 0) == pytest.approx(gpu["memory_bytes"] or 0, abs=2**20)
+
+
+def test_no_cuda_context_is_made():
+    code = """
+import ctypes
+from vllm_overlay.cli.main import main
+main(["doctor"])
+count = ctypes.c_int()
+print(ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(count)))
+"""
+    not_initialized = "3"
+    output = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True).stdout
+    assert output.splitlines()[-1] == not_initialized

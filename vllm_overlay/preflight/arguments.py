@@ -14,6 +14,7 @@ _ALIASES = {
     "-tp": "tensor_parallel_size",
     "-pp": "pipeline_parallel_size",
     "-pcp": "prefill_context_parallel_size",
+    "-dcp": "decode_context_parallel_size",
     "-dp": "data_parallel_size",
     "-dpl": "data_parallel_size_local",
     "-dpn": "data_parallel_rank",
@@ -42,6 +43,7 @@ class ServeArguments:
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1
     prefill_context_parallel_size: int = 1
+    decode_context_parallel_size: int = 1
     data_parallel_size: int = 1
     data_parallel_size_local: int | None = None
     data_parallel_rank: int | None = None
@@ -55,17 +57,26 @@ class ServeArguments:
     kv_cache_memory_bytes: str | None = None
     enable_extensible_kv_cache: bool | None = None
     enable_expert_parallel: bool = False
+    mm_encoder_tp_mode: str | None = None
+    language_model_only: bool = False
     enable_dbo: bool = False
     disable_custom_all_reduce: bool = False
     enforce_eager: bool = False
     trust_remote_code: bool = False
     fail_on_environ_validation: bool = False
+    log_level: str | None = None
+    logging_config: str | None = None
     config: str | None = None
 
     @property
     def ranks(self) -> int:
         """Of one data-parallel replica."""
         return self.tensor_parallel_size * self.pipeline_parallel_size * self.prefill_context_parallel_size
+
+    @property
+    def world(self) -> int:
+        """The ranks of every replica, on every host."""
+        return self.ranks * self.data_parallel_size
 
     @property
     def placed_elsewhere(self) -> bool:
@@ -78,7 +89,7 @@ class ServeArguments:
         if self.data_parallel_size_local == 0:
             return 0
         if self.nnodes > 1:
-            return max(1, self.ranks * self.data_parallel_size // self.nnodes)
+            return max(1, self.world // self.nnodes)
         one_replica = self.data_parallel_external_lb or self.data_parallel_rank is not None
         return self.ranks * (self.data_parallel_size_local or (1 if one_replica else self.data_parallel_size))
 

@@ -43,6 +43,9 @@ SECTIONS: dict[str, dict[str, Kind]] = {
             "among UUIDs. Start-up spells out the same GPUs.",
         ),
         "too-few-gpus": Kind("error", "The parallel sizes need more GPUs than are visible."),
+        "parallel-flags-invalid": Kind(
+            "error", "The ranks do not divide among the hosts, or one parallel size does not go into another."
+        ),
         "gpu-too-old": Kind("error, warning", "CUDA 13 has no code for a GPU below compute capability 7.5."),
         "dtype-unsupported": Kind(
             "error, warning", "`--dtype bfloat16` on a GPU below compute capability 8.0."
@@ -65,7 +68,8 @@ SECTIONS: dict[str, dict[str, Kind]] = {
         "p2p-unproved": Kind(
             "warning, info",
             "Peer access over PCIe is only claimed. A warning behind a translating IOMMU or in a virtual "
-            "machine, where the first all-reduce is known to hang.",
+            "machine, where the first all-reduce is known to hang. Start-up then sets `NCCL_P2P_LEVEL=NVL`, "
+            "unless you set that or `NCCL_P2P_DISABLE`.",
         ),
         "p2p-patched-driver": Kind(
             "warning",
@@ -74,7 +78,7 @@ SECTIONS: dict[str, dict[str, Kind]] = {
         ),
         "p2p-disabled": Kind(
             "warning, info",
-            "`NCCL_P2P_DISABLE` is on. A warning where that gives up NVLink, or leaves a peer path on.",
+            "`NCCL_P2P_DISABLE` is on. A warning where that gives up NVLink.",
         ),
         "expandable-segments": Kind(
             "warning, info", "PyTorch's expandable segments cannot be shared between GPUs over CUDA IPC."
@@ -95,6 +99,10 @@ SECTIONS: dict[str, dict[str, Kind]] = {
             "error, warning", "`/dev/shm` lacks room for vLLM's queues (an error) or for NCCL's segments too."
         ),
         "gpu-sharing-library": Kind("warning", "HAMi's `libvgpu.so` is preloaded, and can deadlock NCCL."),
+        "interface-missing": Kind(
+            "error, warning",
+            "`GLOO_SOCKET_IFNAME` (an error) or `NCCL_SOCKET_IFNAME` names no network interface here.",
+        ),
         "wsl-multi-gpu": Kind("warning", "Several GPUs under WSL2."),
     },
     "Memory": {
@@ -133,7 +141,8 @@ SECTIONS: dict[str, dict[str, Kind]] = {
         ),
         "model-does-not-split": Kind(
             "error, warning",
-            "Heads, MLP width, vocabulary, quantisation groups or layers do not divide among the ranks. "
+            "Heads (attention, KV, linear, Mamba or vision), MLP or expert width, vocabulary, quantisation "
+            "groups or layers do not divide among the ranks, or a parallel flag does not suit the model. "
             "A warning where vLLM may pad or choose another kernel.",
         ),
         "context-unchecked": Kind(

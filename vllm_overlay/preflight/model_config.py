@@ -2,19 +2,20 @@
 
 import json
 import threading
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 _MAX_BYTES = 16 << 20
-_DEADLINE = 3.0
 
 
 class Unreachable(Exception):
     """The message says why."""
 
 
-def read_config(model: str, revision: str | None) -> dict[str, Any] | None:
-    """None for a model that is not meant to have a config.json."""
+def read_config(model: str, revision: str | None, seconds: float) -> dict[str, Any] | None:
+    """None for a model that is not meant to have a config.json. The hub gets `seconds` to answer."""
     if "://" in model or model.endswith(".gguf"):
         return None
     try:
@@ -25,7 +26,7 @@ def read_config(model: str, revision: str | None) -> dict[str, Any] | None:
         elif model.startswith(("/", ".", "~")):
             raise Unreachable("there is no such folder")
         else:
-            data = _within_deadline(model, revision)
+            data = _from_hub(model, revision, seconds)
         config = json.loads(data)
     except OSError as error:
         raise Unreachable(error.strerror or str(error)) from None
@@ -44,38 +45,43 @@ def _read_file(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _within_deadline(model: str, revision: str | None) -> bytes:
-    """In a thread, as no timeout covers a name server that does not answer."""
-    outcome: list[bytes | Exception] = []
-
-    def fetch() -> None:
-        try:
-            outcome.append(_from_hub(model, revision))
-        except Exception as error:  # huggingface_hub raises its HTTP library's errors as they are.
-            outcome.append(error)
-
-    thread = threading.Thread(target=fetch, daemon=True)
-    thread.start()
-    thread.join(_DEADLINE)
-    if not outcome:
-        raise Unreachable(f"the hub did not answer in {_DEADLINE:.0f} s")
-    if isinstance(outcome[0], Exception):
-        raise Unreachable(str(outcome[0]).partition("\n")[0].rstrip(".")[:200] or type(outcome[0]).__name__)
-    return outcome[0]
-
-
-def _from_hub(model: str, revision: str | None) -> bytes:
+def _from_hub(model: str, revision: str | None, seconds: float) -> bytes:
     import huggingface_hub as hub
     from huggingface_hub.utils import build_hf_headers
 
-    cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    try:
+        cached = hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        url = hub.hf_hub_url(model, "config.json", revision=revision)
+    except ValueError:
+        raise Unreachable("it is neither a folder nor a name on the hub") from None
     if isinstance(cached, str):
         return _read_file(Path(cached))
     if hub.constants.HF_HUB_OFFLINE:
         raise Unreachable("it is no folder, the cache lacks it, and HF_HUB_OFFLINE is set")
     # Not hf_hub_download, which retries for most of a minute.
-    url = hub.hf_hub_url(model, "config.json", revision=revision)
-    response = hub.get_session().get(url, headers=build_hf_headers(), timeout=_DEADLINE)
+    response = _within(
+        seconds, partial(hub.get_session().get, url, headers=build_hf_headers(), timeout=seconds)
+    )
     if response.status_code != 200:
         raise Unreachable(f"it is no folder, and the hub answers {response.status_code}")
     return bytes(response.content)
+
+
+def _within(seconds: float, request: Callable[[], Any]) -> Any:
+    """In a thread, as no timeout covers a name server that does not answer."""
+    outcome: list[Any] = []
+
+    def fetch() -> None:
+        try:
+            outcome.append(request())
+        except Exception as error:  # huggingface_hub raises its HTTP library's errors as they are.
+            outcome.append(error)
+
+    thread = threading.Thread(target=fetch, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    if not outcome:
+        raise Unreachable(f"the hub did not answer in {seconds:g} s")
+    if isinstance(outcome[0], Exception):
+        raise Unreachable(str(outcome[0]).partition("\n")[0].rstrip(".")[:200] or type(outcome[0]).__name__)
+    return outcome[0]

@@ -6,13 +6,31 @@ from dataclasses import replace
 from vllm_overlay.machine.libcuda import find_libcuda
 from vllm_overlay.machine.live import read_machine
 from vllm_overlay.machine.model import Machine
-from vllm_overlay.preflight.checks import driver, gpu_list, gpus, host, links, memory, model, order, variables
+from vllm_overlay.preflight.checks import (
+    driver,
+    gpu_list,
+    gpus,
+    host,
+    links,
+    memory,
+    model,
+    network,
+    order,
+    parallel,
+    variables,
+)
 from vllm_overlay.preflight.finding import Finding, worst_last
 from vllm_overlay.preflight.situation import Situation
 
 Check = Callable[[Situation], Iterable[Finding]]
 
-ON_ANY_DEVICE: tuple[Check, ...] = (*variables.CHECKS, host.shared_memory, model.shapes)
+ON_ANY_DEVICE: tuple[Check, ...] = (
+    *variables.CHECKS,
+    parallel.sizes,
+    network.interfaces,
+    host.shared_memory,
+    model.shapes,
+)
 ON_GPUS: tuple[Check, ...] = (
     *driver.CHECKS,
     *gpu_list.CHECKS,

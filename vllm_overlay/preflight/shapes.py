@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 _TEXT_SECTIONS = ("thinker_config", "text_config", "llm_config", "language_config")
 _VOCABULARY_PADDING = 64
 # Models that vLLM builds from its standard parallel layers, with no padding or replication of their own.
-_PLAIN = {"llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "phi3", "minimax_m2"}
+_DENSE = {"llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3"}
+_PLAIN = _DENSE | {"mixtral", "qwen3_moe", "minimax_m2"}
 
 
 class Misfit(NamedTuple):
@@ -14,16 +15,31 @@ class Misfit(NamedTuple):
     certain: bool
 
 
+class Layout(NamedTuple):
+    """What decides the cuts, beside the tensor-parallel size."""
+
+    expert_parallel: bool = False
+    replicas: int = 1
+    """Without expert parallelism, each expert is cut across the data-parallel replicas too."""
+    whole_encoder: bool = False
+
+
 @dataclass(frozen=True)
 class Shapes:
     """0 stands for a dimension that the model lacks, or that its config does not give."""
 
     plain: bool
+    dense: bool
+    """Known to have no experts."""
     layers: int
     context: int
     heads: int
     kv_heads: int
     linear_heads: int
+    linear_key_heads: int
+    mamba_heads: int
+    mamba_groups: int
+    vision_heads: int
     vocabulary: int
     mlp_width: int
     expert_width: int
@@ -32,7 +48,10 @@ class Shapes:
     @classmethod
     def of(cls, config: dict[str, Any], overrides: dict[str, Any]) -> "Shapes":
         whole = text = _merged(config, overrides)
+        vision: dict[str, Any] = {}
         for section in _TEXT_SECTIONS:
+            if isinstance(text.get("vision_config"), dict):
+                vision = text["vision_config"]
             if isinstance(text.get(section), dict):
                 text = text[section]
         has_experts = _number(text, "num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
@@ -40,37 +59,60 @@ class Shapes:
         has_dense = not has_experts or _number(text, "first_k_dense_replace")
         return cls(
             plain=str(whole.get("model_type")) in _PLAIN,
+            dense=str(whole.get("model_type")) in _DENSE and not has_experts,
             layers=_number(text, "num_hidden_layers", "n_layer"),
             context=_number(text, "max_position_embeddings"),
             heads=_number(text, "num_attention_heads", "n_head"),
             # Latent attention keeps one compressed cache, whatever the config calls its heads.
             kv_heads=0 if text.get("kv_lora_rank") else _number(text, "num_key_value_heads"),
             linear_heads=_number(text, "linear_num_value_heads"),
+            linear_key_heads=_number(text, "linear_num_key_heads"),
+            mamba_heads=_number(text, "mamba_n_heads", "mamba_num_heads"),
+            mamba_groups=_number(text, "mamba_n_groups", "n_groups"),
+            vision_heads=_number(vision, "num_heads", "num_attention_heads"),
             vocabulary=_number(text, "vocab_size"),
             mlp_width=_number(text, "intermediate_size") if has_dense else 0,
             expert_width=expert_width,
             quantisation_group=_group(whole.get("quantization_config") or text.get("quantization_config")),
         )
 
-    def misfits(self, size: int, expert_parallel: bool) -> list[Misfit]:
-        if size == 1:
-            return []
+    def misfits(self, size: int, layout: Layout) -> list[Misfit]:
         padded = -(-self.vocabulary // _VOCABULARY_PADDING) * _VOCABULARY_PADDING
-        widths = {"MLP": self.mlp_width, "expert": 0 if expert_parallel else self.expert_width}
-        group = self.quantisation_group
         rules = [
             (self.heads % size, f"{self.heads} attention heads", True),
             # Fewer KV heads than ranks are replicated.
             (self.kv_heads % size and size % self.kv_heads, f"{self.kv_heads} KV heads", True),
             (self.linear_heads % size, f"{self.linear_heads} linear-attention heads", True),
+            (self.linear_key_heads % size, f"{self.linear_key_heads} linear-attention key heads", False),
+            (self.mamba_heads % size, f"{self.mamba_heads} Mamba heads", True),
+            (self.mamba_groups > 1 and self.mamba_groups % size, f"{self.mamba_groups} Mamba groups", False),
+            # Some models keep such an encoder whole by themselves.
+            (
+                not layout.whole_encoder and self.vision_heads % size,
+                f"{self.vision_heads} vision heads",
+                False,
+            ),
             (padded % size, f"vocabulary of {padded}", self.plain),
         ]
-        for name, width in widths.items():
-            rules.append((width % size, f"{name} width of {width}", self.plain))
+        cuts = [("MLP", self.mlp_width, size)]
+        if not layout.expert_parallel:
+            cuts.append(("expert", self.expert_width, size * layout.replicas))
+        group = self.quantisation_group
+        for name, width, parts in cuts:
+            what = f"{name} width of {width}" + f" (in {parts} parts, across the replicas)" * (parts != size)
+            rules.append((width % parts, what, self.plain))
             # Some kernels pad a part to whole groups or refine the scales, and others raise.
-            cuts_groups = group and width % group == 0 and width % size == 0 and width // size % group
-            rules.append((cuts_groups, f"{name} width of {width} in quantisation groups of {group}", False))
+            cuts_groups = group and width % group == 0 and width % parts == 0 and width // parts % group
+            rules.append((cuts_groups, f"{what} in quantisation groups of {group}", False))
         return [Misfit(what, certain) for remainder, what, certain in rules if remainder]
+
+    def decode_context_sizes(self, size: int) -> list[int]:
+        """Only ranks that hold the same KV head can share its tokens. Latent attention has no such limit."""
+        sizes = [count for count in range(1, size + 1) if size % count == 0]
+        if not self.kv_heads:
+            return sizes
+        copies, queries = max(1, size // self.kv_heads), self.heads // self.kv_heads
+        return [count for count in sizes if count <= copies and queries % count == 0]
 
 
 def _merged(config: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -114,6 +114,12 @@ class Situation:
         uses_all = len(self.local.gpus) == len(self.machine.gpus)
         return (uses_all or self.numbering_is_sure) and not self.given.placed_elsewhere
 
+    def sets_for_nccl(self, *names: str) -> bool:
+        """Whether the user chose a value for any of these, in the environment or in NCCL's files."""
+        return any(
+            name in self.environ or name in (self.machine.host.nccl_configured or ()) for name in names
+        )
+
     @property
     def nccl_p2p_disabled(self) -> bool:
         return nccl_p2p_disabled(self.environ)

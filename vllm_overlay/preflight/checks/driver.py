@@ -39,7 +39,8 @@ def presence(s: Situation) -> Iterator[Finding]:
             "error",
             f"No NVIDIA GPU was found{f' (NVML says: {error})' if error else ''}.",
             "See that `nvidia-smi` works on the host, and give a container its GPUs: --gpus all in Docker, "
-            "nvidia.com/gpu in Kubernetes. Where vLLM has its CPU back end: VLLM_TARGET_DEVICE=cpu",
+            "nvidia.com/gpu in Kubernetes. `vllm-overlay serve` takes vLLM's CPU back end where that is "
+            "built; to check or serve there: VLLM_TARGET_DEVICE=cpu",
         )
 
 
@@ -95,11 +96,11 @@ def fabric(s: Situation) -> Iterator[Finding]:
         return
     status = s.machine.libcuda.init_status if s.machine.libcuda else None
     # A registration that is in progress may yet finish, and a manager that has left stops only multicast.
-    hopeless = any(gpu.fabric in ("not started", "failed") for gpu in gpus)
-    certain = (hopeless if status is None else status == _SYSTEM_NOT_READY) and s.will_use(len(gpus))
+    hopeless = s.machine.libcuda is None and any(gpu.fabric in ("not started", "failed") for gpu in gpus)
+    certain = (hopeless or status == _SYSTEM_NOT_READY) and s.will_use(len(gpus))
     # Hosts must agree on NCCL's settings, and the others cannot be seen from here.
     one_host = s.arguments.nnodes == 1 and not s.arguments.placed_elsewhere
-    remedied = not certain and one_host and "NCCL_NVLS_ENABLE" not in s.environ
+    remedied = not certain and one_host and not s.sets_for_nccl("NCCL_NVLS_ENABLE")
     yield Finding(
         "fabric-not-ready",
         error_if(certain),

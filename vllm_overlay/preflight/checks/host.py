@@ -36,7 +36,7 @@ def shared_memory(s: Situation) -> Iterator[Finding]:
 def sharing_library(s: Situation) -> Iterator[Finding]:
     preloaded = (*(s.machine.host.preloaded or ()), *re.split(r"[:\s]", s.environ.get("LD_PRELOAD", "")))
     library = next((path for path in preloaded if "libvgpu.so" in path), None)
-    if library and s.arguments.ranks > 1 and s.environ.get("CUDA_DISABLE_CONTROL", "").lower() != "true":
+    if library and s.arguments.world > 1 and s.environ.get("CUDA_DISABLE_CONTROL", "").lower() != "true":
         yield Finding(
             "gpu-sharing-library",
             "warning",
@@ -65,7 +65,7 @@ def unknown_facts(s: Situation) -> Iterator[Finding]:
         "the driver's options": several and machine.p2p_forced is None,
         "the driver's version": machine.driver_version is None,
         "the GPUs' models": not gpus or any(gpu.name is None for gpu in gpus),
-        "their memory": not gpus or any(gpu.free_bytes is None for gpu in gpus),
+        "their free memory": not gpus or any(gpu.free_bytes is None for gpu in gpus),
         "the IOMMU": several and (not gpus or any(gpu.iommu is None for gpu in gpus)),
         "/dev/shm": several and machine.host.shm_free_bytes is None,
     }

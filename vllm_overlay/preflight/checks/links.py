@@ -20,7 +20,7 @@ _HANDLED = "Nothing to do: the plan keeps vLLM out of other GPUs' memory."
 
 
 def peer_access(s: Situation) -> Iterator[Finding]:
-    if apart := _gpus_of_pairs(s, lambda group, a, b: group.claims_p2p(a, b) is False):
+    if apart := _gpus_of_pairs(s.groups, lambda group, a, b: group.claims_p2p(a, b) is False):
         yield Finding(
             "no-peer-access",
             "info",
@@ -31,11 +31,16 @@ def peer_access(s: Situation) -> Iterator[Finding]:
 
 
 def unproved(s: Situation) -> Iterator[Finding]:
-    def claimed_over_pcie(group: Machine, a: int, b: int) -> bool:
-        return bool(group.claims_p2p(a, b)) and not is_nvlink(group.link(a, b))
+    """NCCL joins pipeline stages and replicas too, so every pair of this host's ranks counts."""
 
-    gpus = _gpus_of_pairs(s, claimed_over_pcie)
-    if not gpus or s.nccl_p2p_disabled:
+    def over_pcie(machine: Machine, a: int, b: int) -> bool:
+        claimed, nvlink = machine.claims_p2p(a, b), is_nvlink(machine.link(a, b))
+        if claimed is None:  # The stock driver claims none for GeForce cards.
+            return nvlink is False and not machine.gpus[a].geforce
+        return claimed and not nvlink
+
+    gpus = _gpus_of_pairs([s.local], over_pcie)
+    if not gpus or s.nccl_p2p_disabled or s.environ.get("NCCL_P2P_LEVEL") == "NVL":
         return
     types = sorted({gpu.iommu for gpu in gpus if gpu.iommu in ("DMA", "DMA-FQ")})
     if types:
@@ -44,13 +49,20 @@ def unproved(s: Situation) -> Iterator[Finding]:
         risk = "In a virtual machine the host's IOMMU or ACS can lose that traffic and hang NCCL."
     else:
         risk = "An IOMMU or ACS can break it, and the first all-reduce then hangs."
-    hedge = "" if s.machine.links else "perhaps "
+    claims, hedge = "claims" if s.machine.p2p else "may claim", "" if s.machine.links else "perhaps "
     doubtful = bool(types or s.machine.host.virtual_machine)
+    chosen = s.sets_for_nccl("NCCL_P2P_LEVEL", "NCCL_P2P_DISABLE") or s.arguments.placed_elsewhere
+    remedied = doubtful and not chosen
+    if remedied:
+        fix = "Start-up keeps NCCL's peer access to NVLink. If you know that it works: NCCL_P2P_DISABLE=0"
+    else:
+        fix = "If it hangs, keep NCCL's peer access to NVLink: NCCL_P2P_LEVEL=NVL"
     yield Finding(
         "p2p-unproved",
         "warning" if doubtful else "info",
-        f"The driver claims peer access among {named(gpus)}, {hedge}over PCIe. {risk}",
-        ("Boot with iommu=pt and ACS off, or: " if types else "If it hangs: ") + "NCCL_P2P_DISABLE=1",
+        f"The driver {claims} peer access among {named(gpus)}, {hedge}over PCIe. {risk}",
+        "The cure is to boot with iommu=pt and ACS off. " * bool(types) + fix,
+        {"NCCL_P2P_LEVEL": "NVL"} if remedied else {},
     )
 
 
@@ -77,15 +89,14 @@ def patched_driver(s: Situation) -> Iterator[Finding]:
 def p2p_disabled(s: Situation) -> Iterator[Finding]:
     if not s.nccl_p2p_disabled or not _may_be_parallel(s):
         return
-    if _maps_peers(s):
-        evidence = "NCCL_P2P_DISABLE=1 stops only NCCL: vLLM's custom all-reduce still uses peer memory."
-        yield Finding("p2p-disabled", "warning", evidence, "--disable-custom-all-reduce")
-    elif linked := _gpus_of_pairs(s, lambda group, a, b: bool(is_nvlink(group.link(a, b)))):
-        evidence = f"NCCL_P2P_DISABLE=1 also gives up the NVLinks of {named(linked)}."
-        fix = "To turn off peer access over PCIe alone, unset it and set: NCCL_P2P_LEVEL=NVL"
+    name = "NCCL_P2P_DISABLE" if s.environ.get("NCCL_P2P_LEVEL") not in ("LOC", "0") else "NCCL_P2P_LEVEL"
+    shown = assignment(name, s.environ[name][:200])
+    if linked := _gpus_of_pairs(s.groups, lambda group, a, b: bool(is_nvlink(group.link(a, b)))):
+        evidence = f"{shown} also gives up the NVLinks of {named(linked)}."
+        fix = f"To turn off peer access over PCIe alone: unset {name}; export NCCL_P2P_LEVEL=NVL"
         yield Finding("p2p-disabled", "warning", evidence, fix)
     else:
-        evidence = "NCCL_P2P_DISABLE=1 is set. Stock vLLM's custom all-reduce ignores it, and can still hang."
+        evidence = f"{shown} is set. Stock vLLM's custom all-reduce ignores it, and can still hang."
         yield Finding("p2p-disabled", "info", evidence, _HANDLED)
 
 
@@ -195,10 +206,10 @@ def _may_be_parallel(s: Situation) -> bool:
     return s.arguments.tensor_parallel_size > 1 or (s.given is None and s.visible is None)
 
 
-def _gpus_of_pairs(s: Situation, test: Callable[[Machine, int, int], bool]) -> list[Gpu]:
+def _gpus_of_pairs(groups: list[Machine], test: Callable[[Machine, int, int], bool]) -> list[Gpu]:
     return [
         group.gpus[at]
-        for group in s.groups
+        for group in groups
         for a, b in combinations(range(len(group.gpus)), 2)
         if test(group, a, b) or test(group, b, a)
         for at in (a, b)

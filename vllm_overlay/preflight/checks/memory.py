@@ -1,5 +1,6 @@
 """GPU memory that is taken before vLLM starts. Whether the model fits in the rest is the fit's question."""
 
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -46,8 +47,8 @@ def unowned(s: Situation) -> Iterator[Finding]:
         "The owner may be in another container, or a dead process's child may still have the device open."
     )
     fix = "Find who has it open, on the host: sudo fuser -v /dev/nvidia*"
-    if any(gpu.memory_numa_node is not None and gpu.page_cache_bytes is None for gpu in lost):
-        causes = "Linux manages this GPU's memory as a NUMA node, so it is probably cached files."
+    if any(_may_hold_files(gpu) and gpu.page_cache_bytes is None for gpu in lost):
+        causes = "Linux can keep cached files in this GPU's memory, and that is the likely cause."
         fix = _reclaim(s)
     elif all(gpu.drives_display for gpu in lost) or s.machine.host.wsl:
         causes = "The desktop, or another container, may hold it."
@@ -82,6 +83,11 @@ def _refused(gpu: Gpu, s: Situation) -> bool:
     if fixed and arguments.load_format != "ipc_cache":  # With that format another process holds the weights.
         return free < gpu.memory_bytes * (arguments.gpu_memory_utilization or _DEFAULT_UTILIZATION)
     return free < _CUDA_CONTEXT
+
+
+def _may_hold_files(gpu: Gpu) -> bool:
+    """A report may show the name alone."""
+    return gpu.memory_numa_node is not None or bool(re.search(r"\bG[HB]\d00\b", gpu.name or ""))
 
 
 def _owned(gpu: Gpu) -> int:

@@ -8,11 +8,13 @@ from typing import Any
 
 from vllm_overlay.preflight.finding import Finding, error_if
 from vllm_overlay.preflight.model_config import Unreachable, read_config
-from vllm_overlay.preflight.shapes import Shapes
+from vllm_overlay.preflight.shapes import Layout, Shapes
 from vllm_overlay.preflight.situation import Situation
 from vllm_overlay.preflight.wording import assignment, listed
 
 _PARTITION = "VLLM_PP_LAYER_PARTITION"
+_SECONDS, _SECONDS_AT_START = 1.2, 5.0
+"""For the hub to answer. `doctor` has two seconds in all."""
 
 
 def shapes(s: Situation) -> Iterator[Finding]:
@@ -22,10 +24,10 @@ def shapes(s: Situation) -> Iterator[Finding]:
     redirected = s.environ.get("VLLM_MODEL_REDIRECT_PATH") or re.fullmatch(
         "1|true", s.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower()
     )
-    if not source or redirected or (s.starting and arguments.ranks == 1):
+    if not source or redirected or (s.starting and arguments.world == 1):
         return
     try:
-        config = read_config(source, arguments.revision)
+        config = read_config(source, arguments.revision, _SECONDS_AT_START if s.starting else _SECONDS)
     except Unreachable as why:
         yield Finding(
             "model-unreachable",
@@ -38,39 +40,71 @@ def shapes(s: Situation) -> Iterator[Finding]:
         return
     overrides = _overrides(arguments.hf_overrides)
     model = Shapes.of(config, overrides or {})
-    yield from _tensor_split(s, model, sure=overrides is not None)
-    yield from _pipeline_split(s, model, sure=overrides is not None)
+    for check in (_tensor_split, _pipeline_split, _other_splits):
+        yield from check(s, model, sure=overrides is not None)
     if model.context and arguments.max_model_len is None and not (s.starting or s.on_cpu):
         yield Finding(
             "context-unchecked",
             "info",
-            f"Without --max-model-len, the KV cache must hold the model's whole {model.context:,} tokens.",
+            f"There is no --max-model-len, so the model's own {model.context:,} tokens apply. "
+            "If the KV cache cannot hold them, the server shortens the context and warns.",
             f"See how many fit: vllm-overlay fit {shlex.quote(source)} -tp {arguments.tensor_parallel_size}",
         )
 
 
 def _tensor_split(s: Situation, model: Shapes, sure: bool) -> Iterator[Finding]:
     arguments = s.arguments
-    size, spread = arguments.tensor_parallel_size, arguments.enable_expert_parallel
-    if not (misfits := model.misfits(size, spread)):
+    size = arguments.tensor_parallel_size
+    layout = Layout(
+        expert_parallel=arguments.enable_expert_parallel,
+        replicas=arguments.data_parallel_size * arguments.prefill_context_parallel_size,
+        whole_encoder=arguments.mm_encoder_tp_mode == "data" or arguments.language_model_only,
+    )
+    if not (misfits := model.misfits(size, layout)):
         return
-    sizes = [other for other in range(1, min(max(size, 8), 256) + 1) if not model.misfits(other, spread)]
-    if not model.misfits(size, expert_parallel=True):
-        fix = "Keep each expert whole: --enable-expert-parallel"
-    else:
-        best = max(other for other in sizes if size % other == 0)
-        fix = (
-            f"Tensor-parallel sizes {listed(sizes)} work. To use as many GPUs: --tensor-parallel-size {best} "
-            f"--pipeline-parallel-size {arguments.pipeline_parallel_size * size // best}"
-        )
     certain = sure and any(misfit.certain for misfit in misfits)
     yield Finding(
         "model-does-not-split",
         error_if(certain),
-        f"{size} ranks cannot evenly share the model's {listed(misfit.what for misfit in misfits)}."
+        f"At -tp {size}, the ranks cannot evenly share the model's {listed(part.what for part in misfits)}."
         + ("" if certain else " vLLM may refuse it as it builds the model."),
-        fix,
+        _way_to_split(model, size, arguments.pipeline_parallel_size, layout),
     )
+
+
+def _way_to_split(model: Shapes, size: int, stages: int, layout: Layout) -> str:
+    """Flags that keep the size if there are any. If not, pipeline stages take over the GPUs."""
+    loosest = layout._replace(expert_parallel=True, whole_encoder=True)
+    sizes = [other for other in range(1, min(max(size, 8), 256) + 1) if not model.misfits(other, loosest)]
+    best = max(other for other in sizes if size % other == 0)
+    flags = []
+    if best != size:
+        flags.append(f"--tensor-parallel-size {best} --pipeline-parallel-size {stages * size // best}")
+    if model.misfits(best, layout._replace(whole_encoder=True)):
+        flags.append("--enable-expert-parallel")
+    if model.misfits(best, layout._replace(expert_parallel=True)):
+        flags.append("--mm-encoder-tp-mode data")
+    if best == size:
+        return f"Keep those parts whole: {' '.join(flags)}"
+    return f"Tensor-parallel sizes {listed(sizes)} work. To use as many GPUs: {' '.join(flags)}"
+
+
+def _other_splits(s: Situation, model: Shapes, sure: bool) -> Iterator[Finding]:
+    arguments = s.arguments
+    if arguments.enable_expert_parallel and model.dense:
+        evidence = "--enable-expert-parallel needs experts, and the model has none."
+        yield Finding("model-does-not-split", error_if(sure), evidence, "--no-enable-expert-parallel")
+    size, context = arguments.tensor_parallel_size, arguments.decode_context_parallel_size
+    if context > 1 and size % context == 0 and arguments.prefill_context_parallel_size == 1:
+        sizes = model.decode_context_sizes(size)
+        if context not in sizes:
+            yield Finding(
+                "model-does-not-split",
+                error_if(sure and model.plain),
+                f"With {model.heads} attention heads and {model.kv_heads} KV heads on {size} ranks, "
+                f"the decode-context size can be {listed(sizes, 'or')}, and not {context}.",
+                f"--decode-context-parallel-size {max(count for count in sizes if count < context)}",
+            )
 
 
 def _pipeline_split(s: Situation, model: Shapes, sure: bool) -> Iterator[Finding]:

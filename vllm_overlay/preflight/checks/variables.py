@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from vllm_overlay import VLLM_VERSION, settings
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.machine.pasted.variables import PREFIXES
 from vllm_overlay.preflight.catalogue import KINDS
 from vllm_overlay.preflight.finding import Finding, error_if
 from vllm_overlay.preflight.situation import Situation
@@ -19,7 +20,9 @@ _NOW_FLAGS = {"VLLM_ATTENTION_BACKEND": "--attention-backend", "VLLM_ALL2ALL_BAC
 _OTHERS = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_P2P_DISABLE", "PYTORCH_CUDA_ALLOC_CONF")
 _SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_(TCP|UDP)")
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|AUTH")
-_RELEVANT = ("VLLM_", "NCCL_", "CUDA_", "PYTORCH_", "LD_PRELOAD")
+_RELEVANT = (*PREFIXES, "LD_PRELOAD")
+_LOG_LEVELS = ("DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL", "WARN", "FATAL", "NOTSET")
+_P2P_LEVELS = ("LOC", "NVL", "NVB", "C2C", "PIX", "PXB", "P2C", "PXN", "PHB", "SYS")
 _MOST_UNKNOWN = 50
 
 
@@ -81,12 +84,23 @@ def names(s: Situation) -> Iterator[Finding]:
             near = _nearest(name, known)
             fix = f"Did you mean {near}? If not: unset {name}" if near else f"unset {name}"
         yield Finding("variable-unknown", error_if(strict), f"vLLM {VLLM_VERSION} does not read {name}.", fix)
-    for name in sorted(name for name in unread if name.startswith(("CUDA_", "NCCL_P2P", "PYTORCH_CUDA")))[
-        :999
-    ]:
+    foreign = sorted(name for name in unread if name.startswith(("CUDA_", "NCCL_P2P", "PYTORCH_CUDA")))
+    for name in foreign[:999]:
         if name not in _OTHERS and (near := _nearest(name, _OTHERS, 0.92)) and near not in s.environ:
             fix = assignment(near, s.environ[name][:200])
             yield Finding("variable-unknown", "warning", f"Nothing reads {name}: it looks like {near}.", fix)
+
+
+def log_level(s: Situation) -> Iterator[Finding]:
+    """vLLM hands this one to Python's logging unchecked."""
+    name = "VLLM_LOGGING_LEVEL"
+    value = s.environ.get(name, "INFO")
+    elsewhere = s.environ.get("VLLM_LOGGING_CONFIG_PATH") or s.environ.get("VLLM_CONFIGURE_LOGGING") == "0"
+    flagged = s.arguments.log_level or s.arguments.logging_config is not None
+    if value.upper() not in _LOG_LEVELS and not (elsewhere or flagged):
+        fix = assignment(name, _nearest(_bare(value[:200]).upper(), _LOG_LEVELS, 0.7) or "DEBUG")
+        evidence = f"vLLM refuses {assignment(name, value[:200])}: it takes {listed(_LOG_LEVELS[:5], 'or')}."
+        yield Finding("variable-rejected", "error", evidence, fix)
 
 
 def overlay_settings(s: Situation) -> Iterator[Finding]:
@@ -117,6 +131,16 @@ def other_libraries(s: Situation) -> Iterator[Finding]:
             evidence = f"NCCL ignores {assignment(name, value[:200])}: it takes only numbers."
             fix = f"Set {name} to 0 or 1." if meant is None else assignment(name, int(meant))
             yield Finding("variable-misread", "warning", evidence, fix)
+    level = s.environ.get("NCCL_P2P_LEVEL", "")[:200]
+    if level and level not in _P2P_LEVELS and not level[0].isdecimal():
+        evidence = f"NCCL ignores {assignment('NCCL_P2P_LEVEL', level)}: it takes LOC, NVL, PHB and the like."
+        near = _nearest(_bare(level).upper(), _P2P_LEVELS, 0.6)
+        yield Finding(
+            "variable-misread",
+            "warning",
+            evidence,
+            f"NCCL_P2P_LEVEL={near}" if near else "unset NCCL_P2P_LEVEL",
+        )
     for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"):
         value = s.environ.get(name, "")[:999]
         switch = r"expandable_segments\s*[:=]\s*(\w*)"
@@ -157,4 +181,4 @@ def _nearest(name: str, known: Iterable[str], cutoff: float = 0.85) -> str | Non
     return next(iter(difflib.get_close_matches(name, sorted(known), 1, cutoff)), None)
 
 
-CHECKS = (values, names, overlay_settings, other_libraries)
+CHECKS = (values, names, log_level, overlay_settings, other_libraries)

@@ -1,0 +1,97 @@
+"""Damaged reports through the whole command. For a long run: FUZZ_ROUNDS=50000 FUZZ_SEED=7 pytest ..."""
+
+import json
+import os
+import random
+import re
+from dataclasses import replace
+
+import pytest
+
+from tests.support.fake_nvml import GIB, make_machine, uuid_of, with_gpu
+from tests.support.reports import EDITS, RECORDED, SAVES, p2p, status_table, topo
+from vllm_overlay.cli.main import main
+from vllm_overlay.integration.installed import InstalledVllm
+from vllm_overlay.machine.as_json import to_json
+from vllm_overlay.machine.model import GpuProcess, Host, Libcuda
+from vllm_overlay.preflight.checks import variables
+from vllm_overlay.preflight.situation import Situation
+
+ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", "600")), int(os.environ.get("FUZZ_SEED", "0"))
+VLLM = InstalledVllm(for_this_host=False)
+MACHINE = replace(
+    with_gpu(
+        make_machine(4, islands=[(0, 1)], p2p=True, iommu="DMA"),
+        0,
+        used_bytes=9 * GIB,
+        memory_numa_node=1,
+        processes=(GpuProcess(7, 2 * GIB, "VLLM::Worker", True),),
+    ),
+    host=Host(shm_free_bytes=GIB // 4, interfaces=("lo",), preloaded=("libvgpu.so",)),
+    libcuda=Libcuda("/lib/libcuda.so.580.1", "580.1", 803),
+)
+WORDS = [
+    *("", " ", "0", "-1", "1.5", "9" * 19, "1e999", "null", "true", "[]", "{}", '"', ",", "\n", "\u0663"),
+    *(
+        "GPU0",
+        "GPU1 X",
+        "NV12",
+        "OK",
+        "N/A",
+        "GPU 0: NVIDIA T4",
+        "\\ud800",
+        '"ready"',
+        '"failed"',
+        uuid_of(1),
+    ),
+]
+NAMES = ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL"]
+NAMES += ["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "PYTORCH_ALLOC_CONF", "VLLM_OVERLAY_ALLREDUCE"]
+SIZES = ["-tp", "-pp", "-dp", "-dpl", "-dcp", "-pcp", "--nnodes", "--device-ids"]
+
+
+def damaged(text, rng):
+    pieces = re.split(r"([\s,]+)", text)
+    for _ in range(rng.choice([0, 1, 1, 2, 5])):
+        at, span = rng.randrange(len(pieces) + 1), rng.choice([1, 1, 1, 30])
+        pieces[at : at + span] = rng.choice([[], [rng.choice(WORDS)], pieces[at : at + span] * 2])
+    return "".join(pieces)
+
+
+def damaged_json(rng):
+    machine = json.loads(json.dumps(to_json(MACHINE)))
+    for _ in range(rng.randrange(1, 4)):
+        part = rng.choice([machine, machine["host"], machine["libcuda"], *machine["gpus"]])
+        if (key := rng.choice(list(part))) not in ("host", "libcuda", "gpus"):
+            part[key] = rng.choice([None, 0, -1, 10**19, True, "", "failed", "\ud800", [], [1, 2], ["x"]])
+    return json.dumps({"machine": machine})
+
+
+def test_a_damaged_report_gives_a_verdict_or_a_refusal(tmp_path, capsys, monkeypatch):
+    rng = random.Random(SEED)
+    seeds = [topo(MACHINE, 1) + p2p(MACHINE), status_table(MACHINE) + topo(MACHINE)]
+    seeds += [path.read_text() for path in sorted(RECORDED.glob("*.txt"))] if RECORDED else []
+    monkeypatch.setattr("vllm_overlay.cli.doctor.InstalledVllm", lambda **_: VLLM)
+    statuses = set()
+    for _ in range(ROUNDS):
+        text = damaged_json(rng) if rng.random() < 0.3 else damaged(rng.choice(seeds), rng)
+        edit, save = rng.choice([str, *EDITS.values()]), rng.choice(list(SAVES.values()))
+        (tmp_path / "report").write_bytes(save(edit(text)))
+        environ = {name: ",".join(rng.sample(WORDS, rng.randint(1, 2))) for name in rng.sample(NAMES, 1)}
+        flags = [f"{flag}={rng.randint(1, 4)}" for flag in rng.sample(SIZES, rng.randrange(3))]
+        monkeypatch.setattr(os, "environ", environ if rng.random() < 0.5 else {})
+        statuses.add(status := main(["doctor", "--from", str(tmp_path / "report"), "--", *flags]))
+        printed = capsys.readouterr()
+        assert "check-failed" not in printed.out, (text, os.environ, flags)
+        assert printed.err if status == 2 else printed.out.endswith(("start.\n", "starting.\n"))
+    assert statuses == {0, 1, 2}
+
+
+@pytest.mark.parametrize(
+    "value", ["", "true", "No", "1.5", "-1", "a,b", "[1]", "{", "null", "1e999", "\udc80"]
+)
+def test_any_value_of_any_variable_of_vllms_is_judged(value):
+    environ = dict.fromkeys(VLLM.variable_names, value)
+    found = [finding for check in variables.CHECKS for finding in check(Situation(MACHINE, environ, VLLM))]
+    assert found
+    assert all(finding.fix for finding in found)

@@ -1,0 +1,41 @@
+"""Network interfaces that variables name. Such settings are often copied from another machine."""
+
+from collections.abc import Iterator
+
+from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.situation import Situation
+from vllm_overlay.preflight.wording import assignment, listed
+
+_GLOO, _NCCL = "GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"
+
+
+def interfaces(s: Situation) -> Iterator[Finding]:
+    present, arguments = s.machine.host.interfaces, s.arguments
+    if present is None or arguments.local_ranks == 0:
+        return
+    # Every server has a gloo group. PyTorch ignores a value of one character; eth0:1 is an address of eth0.
+    gloo = s.environ.get(_GLOO, "")
+    if len(gloo) > 1 and any(name.partition(":")[0] not in present for name in filter(None, gloo.split(","))):
+        yield _missing(_GLOO, s, certain=not arguments.placed_elsewhere)
+    nccl = s.environ.get(_NCCL, "")
+    if nccl and arguments.world > 1 and not s.on_cpu and not any(_nccl_takes(nccl, name) for name in present):
+        yield _missing(_NCCL, s, certain=False)
+
+
+def _nccl_takes(value: str, interface: str) -> bool:
+    """A list of prefixes. ^ before it turns it round, and = asks for whole names."""
+    names = value.removeprefix("^")
+    words = filter(None, (word.partition(":")[0] for word in names.removeprefix("=").split(",")))
+    matched = any(interface == word if names[:1] == "=" else interface.startswith(word) for word in words)
+    return matched != value.startswith("^")
+
+
+def _missing(variable: str, s: Situation, certain: bool) -> Finding:
+    one_host = s.arguments.nnodes == 1 and not s.arguments.placed_elsewhere
+    return Finding(
+        "interface-missing",
+        error_if(certain),
+        f"{assignment(variable, s.environ[variable][:200])} does not fit the network interfaces here: "
+        f"{listed((s.machine.host.interfaces or ())[:20])}.",
+        f"unset {variable}" if one_host else f"Set {variable} to the one that reaches the other hosts.",
+    )

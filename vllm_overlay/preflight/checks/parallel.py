@@ -1,0 +1,24 @@
+"""Parallel sizes that contradict each other, whatever the machine and the model."""
+
+import math
+from collections.abc import Iterator
+
+from vllm_overlay.preflight.finding import Finding
+from vllm_overlay.preflight.situation import Situation
+
+
+def sizes(s: Situation) -> Iterator[Finding]:
+    given = s.arguments
+    size, context = given.tensor_parallel_size, given.decode_context_parallel_size
+    faults = []
+    if given.world % given.nnodes:
+        fewer = max(count for count in range(1, given.nnodes) if given.world % count == 0)
+        faults.append((f"{given.nnodes} hosts cannot evenly share {given.world} ranks.", f"--nnodes {fewer}"))
+    if (here := given.data_parallel_size_local or 0) > given.data_parallel_size:
+        evidence = f"This host is to have {here} replicas, of {given.data_parallel_size} in all."
+        faults.append((evidence, f"--data-parallel-size {here}"))
+    if given.prefill_context_parallel_size == 1 and size % context:
+        evidence = f"The decode-context size {context} does not divide the tensor-parallel size {size}."
+        faults.append((evidence, f"--decode-context-parallel-size {math.gcd(size, context)}"))
+    for evidence, fix in faults:
+        yield Finding("parallel-flags-invalid", "error", evidence, fix)
