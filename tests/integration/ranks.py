@@ -47,7 +47,9 @@ def prepare(folder, emulator):
     import vllm.model_executor.models.minimax_m2
     import vllm.v1.worker.gpu.async_utils
     from vllm.config import ModelConfig
+    from vllm.model_executor.layers.minimax_rms_norm import rms_norm_tp
 
+    rms_norm_tp.HAS_TRITON = False  # vLLM's fallback then runs in plain torch
     transformers.MiniMaxM2Config(**REAL_WIDTH, architectures=["MiniMaxM2ForCausalLM"]).save_pretrained(folder)
     vllm.ModelRegistry.register_model(
         "MiniMaxM2ForCausalLM", vllm.model_executor.models.minimax_m2.MiniMaxM2ForCausalLM

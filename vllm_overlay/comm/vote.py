@@ -65,6 +65,16 @@ class SetUp:
             raise _Outvoted(failures)
         return values
 
+    def optional(self, name: str, build: Callable[["SetUp"], _T]) -> _T | None:
+        """A part that the whole can do without. Its failure frees that part alone."""
+        part = SetUp(self._group)
+        self.borrowed.callback(part._release, part.borrowed)
+        self.owned.callback(part._release, part.owned)
+        result, failures = part.attempt(build)
+        if failures and self.rank == 0:
+            _report(name, failures)
+        return result
+
     def close(self) -> None:
         self._release(self.borrowed)
         self._release(self.owned)
@@ -122,14 +132,15 @@ class Vote:
                 raise RuntimeError(f"A rank left while the group was setting up {name}: {lost}") from None
             if failures:
                 self.failures[name] = failures[0]
-                self._report(name, failures)
+                if self.rank == 0:
+                    _report(name, failures)
         return cast("_T | None", self._results[name])
 
     def close(self) -> None:
         self._made.close()
 
-    def _report(self, name: str, failures: list[Failure]) -> None:
-        if self.rank == 0:
-            others = ", ".join(str(failure.rank) for failure in failures[1:])
-            also = f" (other ranks that failed: {others})" if others else ""
-            logger.warning("All ranks go without %s, because %s%s", name, failures[0], also)
+
+def _report(name: str, failures: list[Failure]) -> None:
+    others = ", ".join(str(failure.rank) for failure in failures[1:])
+    also = f" (other ranks that failed: {others})" if others else ""
+    logger.warning("All ranks go without %s, because %s%s", name, failures[0], also)
