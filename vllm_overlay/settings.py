@@ -15,7 +15,7 @@ NAMES = frozenset(
     PREFIX + name for name in ("ALLREDUCE", "CACHE", "HANG_TIMEOUT", "PREFLIGHT", "PREFLIGHT_SKIP")
 )
 
-AllReduceChoice = Literal["auto", "host", "nccl"]
+AllReduceChoice = Literal["auto", "host", "peer", "nccl"]
 PreflightMode = Literal["on", "warn", "off"]
 _Choice = TypeVar("_Choice", bound=str)
 

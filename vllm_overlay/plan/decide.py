@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from vllm_overlay.machine.model import Machine
+from vllm_overlay.plan import peers
 from vllm_overlay.settings import AllReduceChoice
 
 MAX_RANKS = 8
@@ -30,6 +31,8 @@ class Request:
     nccl_p2p_disabled: bool = False
     custom_all_reduce_disabled: bool = False
     dual_batch_overlap: bool = False
+    remapped_memory: bool = False
+    """Whether sleep mode or expandable segments back tensors with memory that CUDA IPC cannot export."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,10 @@ class Plan:
     one_host: bool = True
     forced: bool = False
     """Whether our kernels take every size, even where NCCL is faster."""
+    peer_islands: tuple[tuple[int, ...], ...] = ()
+    """On the host path, a partition of the ranks into sets that may store into each other's memory."""
+    late_registration: bool = False
+    """Whether vLLM's custom all-reduce may export a graph's own tensors after capture. If not, it copies."""
 
     def __str__(self) -> str:
         return f"{_WORDS[self.path]} ({'; '.join(self.reasons)})"
@@ -50,7 +57,7 @@ class Plan:
 
     def fall_back(self, reason: str) -> "Plan":
         """What is left when this plan fails its proof."""
-        return Plan("nccl", False, (*self.reasons, reason))
+        return Plan("nccl", False, (*self.reasons, reason), self.one_host)
 
 
 def nccl_p2p_disabled(environ: Mapping[str, str]) -> bool:
@@ -60,35 +67,57 @@ def nccl_p2p_disabled(environ: Mapping[str, str]) -> bool:
     return environ.get("NCCL_P2P_LEVEL") in ("LOC", "0")
 
 
-def make_plan(machine: Machine, request: Request) -> Plan:
-    """`machine` holds the group's GPUs alone, in rank order."""
+def make_plan(machine: Machine, request: Request, proved: frozenset[peers.Pair] | None = None) -> Plan:
+    """`machine` holds the group's GPUs alone, in rank order. `proved` is None where no probe has run."""
     if request.ranks < 2:
         return Plan("none", False, ("one GPU",))
     if request.allreduce == "nccl":
-        return Plan("nccl", False, ("VLLM_OVERLAY_ALLREDUCE=nccl",))
+        return Plan("nccl", False, ("VLLM_OVERLAY_ALLREDUCE=nccl",), one_host=request.hosts == 1)
     if request.hosts > 1:
-        return replace(_upstream(request, f"the group spans {request.hosts} hosts"), one_host=False)
-    reason = (
-        "VLLM_OVERLAY_ALLREDUCE=host" if request.allreduce == "host" else _lack_of_nvlink(machine, request)
-    )
-    if reason is None:
-        return _upstream(request, "NVLink joins every pair of GPUs")
-    plan = Plan("host", False, (reason,), forced=request.allreduce == "host")
+        return replace(_upstream(machine, request, f"the group spans {request.hosts} hosts"), one_host=False)
+    if request.allreduce == "host":
+        plan = Plan("host", False, ("VLLM_OVERLAY_ALLREDUCE=host",), forced=True)
+    else:
+        lack, danger = _lack_of_nvlink(machine, request), avoided_danger(machine, request.allreduce)
+        if not lack and not danger:
+            return _upstream(machine, request, "NVLink joins every pair of GPUs")
+        plan = Plan("host", False, tuple(filter(None, (lack, danger))))
+        if not (danger or request.nccl_p2p_disabled or request.custom_all_reduce_disabled):
+            plan = _with_islands(plan, machine, request, proved)
     obstacle = _obstacle_to_mailboxes(machine, request)
     return plan.fall_back(obstacle) if obstacle else plan
 
 
-def _upstream(request: Request, reason: str) -> Plan:
+def avoided_danger(machine: Machine, choice: AllReduceChoice) -> str | None:
+    sign = choice != "peer" and peers.sign_of_danger(machine)
+    return f"{sign}, which can corrupt data: VLLM_OVERLAY_ALLREDUCE=peer uses it anyway" if sign else None
+
+
+def _upstream(machine: Machine, request: Request, reason: str) -> Plan:
     if request.nccl_p2p_disabled:
         return Plan("nccl", False, (reason, "NCCL_P2P_DISABLE=1"))
     if request.custom_all_reduce_disabled:
         return Plan("nccl", False, (reason, "--disable-custom-all-reduce"))
-    return Plan("upstream", True, (reason,))
+    late = not (request.remapped_memory or machine.p2p_forced)
+    return Plan("upstream", True, (reason,), late_registration=late)
+
+
+def _with_islands(
+    plan: Plan, machine: Machine, request: Request, proved: frozenset[peers.Pair] | None
+) -> Plan:
+    shared = peers.shared_pairs(machine)
+    if shared and request.allreduce != "peer":
+        return plan
+    reasons = plan.reasons
+    if proved is not None and (claimed := peers.claimed_pairs(machine)):
+        good = len(proved.intersection(claimed))
+        reasons += (f"stores arrived for {good} of the {len(claimed)} ordered pairs that claim peer access",)
+    safe = peers.safe_pairs(machine, proved or frozenset()) | shared
+    return replace(plan, reasons=reasons, peer_islands=peers.islands(len(machine.gpus), safe))
 
 
 def _lack_of_nvlink(machine: Machine, request: Request) -> str | None:
-    uuids = [gpu.uuid for gpu in machine.gpus if gpu.uuid]
-    if len(set(uuids)) < len(uuids):
+    if peers.shared_pairs(machine):
         return "ranks share a GPU"
     if machine.p2p_all_pairs is False:
         return "not every pair of GPUs has peer access"

@@ -1,0 +1,59 @@
+"""Decides which GPUs may store into each other's memory."""
+
+from itertools import permutations
+
+from vllm_overlay.machine.model import Machine, is_nvlink
+
+Pair = tuple[int, int]
+"""Positions in Machine.gpus: the one that stores, and the one whose memory it is."""
+
+
+def sign_of_danger(machine: Machine) -> str | None:
+    """Peer access of these kinds passes every test, and has corrupted replies and reset hosts."""
+    if machine.p2p_forced and not all(gpu.nvswitch for gpu in machine.gpus):
+        return "the driver's options force peer access"
+    for a, b in _pairs(machine):
+        if machine.gpus[a].geforce and machine.claims_p2p(a, b) and not is_nvlink(machine.link(a, b)):
+            return "GeForce cards claim peer access without NVLink"
+    return None
+
+
+def claimed_pairs(machine: Machine) -> list[Pair]:
+    """Those that have no NVLink, and that the driver does not refuse. Only a probe can tell if they work."""
+    return [
+        (a, b)
+        for a, b in _pairs(machine)
+        if not same_gpu(machine, a, b)
+        and machine.claims_p2p(a, b) is not False
+        and not is_nvlink(machine.link(a, b))
+    ]
+
+
+def safe_pairs(machine: Machine, proved: frozenset[Pair]) -> frozenset[Pair]:
+    linked = (pair for pair in _pairs(machine) if is_nvlink(machine.link(*pair)))
+    return proved.union(pair for pair in linked if machine.claims_p2p(*pair) is not False)
+
+
+def shared_pairs(machine: Machine) -> frozenset[Pair]:
+    return frozenset(pair for pair in _pairs(machine) if same_gpu(machine, *pair))
+
+
+def islands(count: int, safe: frozenset[Pair]) -> tuple[tuple[int, ...], ...]:
+    """A partition in which every ordered pair within a part is safe. Empty if all would be alone."""
+    parts: list[list[int]] = []
+    for new in range(count):
+        for part in parts:
+            if all((new, old) in safe and (old, new) in safe for old in part):
+                part.append(new)
+                break
+        else:
+            parts.append([new])
+    return tuple(map(tuple, parts)) if len(parts) < count else ()
+
+
+def same_gpu(machine: Machine, a: int, b: int) -> bool:
+    return machine.gpus[a].uuid is not None and machine.gpus[a].uuid == machine.gpus[b].uuid
+
+
+def _pairs(machine: Machine) -> list[Pair]:
+    return [(a, b) for a, b in permutations(range(len(machine.gpus)), 2)]
