@@ -30,7 +30,7 @@ TINY_QWEN3 = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 512,
-    "max_position_embeddings": 1 << 20,
+    "max_position_embeddings": 100_000,
     "dtype": "bfloat16",
 }
 _ARGUMENTS = (
@@ -81,6 +81,7 @@ class Rig:
                     stderr=log,
                     start_new_session=True,
                 )
+        log_path.with_name("pid").write_text(f"{process.pid}\n")
         subject = Subject(Server(process, port, log_path))
         try:
             yield subject
@@ -103,7 +104,9 @@ def environment_with(added):
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     always = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
-    return inherited | always | {"VLLM_SERVER_DEV_MODE": "1"} | added
+    # Preflight would refuse the starts that are meant to fail late.
+    ours = {"VLLM_SERVER_DEV_MODE": "1", "TORCH_COMPILE_DISABLE": "1", "VLLM_OVERLAY_PREFLIGHT": "off"}
+    return inherited | always | ours | added
 
 
 class Subject:

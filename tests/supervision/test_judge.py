@@ -10,7 +10,12 @@ import pytest
 
 from vllm_overlay.supervision import procfs
 from vllm_overlay.supervision.board import Record
-from vllm_overlay.supervision.judge import LEAST_ERRAND_SECONDS, Judge, first_death
+from vllm_overlay.supervision.judge import (
+    LEAST_COMPILE_WAIT_SECONDS,
+    LEAST_ERRAND_SECONDS,
+    Judge,
+    first_death,
+)
 
 TIMEOUT = 20
 
@@ -35,11 +40,11 @@ def server():
         process.wait()
 
 
-def first_verdict(records, frozen=()):
+def first_verdict(records, frozen=(), step=1):
     judge = Judge(TIMEOUT)
-    for second in range(int(LEAST_ERRAND_SECONDS) + 5):
+    for second in range(0, 150 * step, step):
         beating = [each if each.name in frozen else replace(each, beats=second) for each in records]
-        if verdict := judge.stall(beating, elapsed=1):
+        if verdict := judge.stall(beating, elapsed=step):
             return second, verdict
     return None, None
 
@@ -90,24 +95,35 @@ def test_no_hang(server, engine, rank_0, rank_1):
     assert first_verdict(server(engine, rank_0, rank_1)) == (None, None)
 
 
-def test_a_compiler_that_uses_no_cpu_is_a_hang(server):
-    second, _ = first_verdict(server({}, STEP | {"compiling": True}, STEP))
-    assert second == TIMEOUT
+def test_a_compiler_that_uses_no_cpu_is_a_hang_after_longer(server):
+    second, _ = first_verdict(server({}, STEP | {"compiling": True}, STEP), step=10)
+    assert second == LEAST_COMPILE_WAIT_SECONDS
 
 
-def test_a_child_process_excuses_a_stall_while_it_works():
-    compiler = subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"])
-    rank = Record(os.getpid(), 0, "Rank 0", is_rank=True, phase="step")
-    judge = Judge(4)
+@pytest.mark.parametrize(
+    ("is_older", "compiling", "excused"),
+    [
+        pytest.param(False, False, True, id="nvcc"),
+        pytest.param(True, True, True, id="a compiler's pool"),
+        pytest.param(True, False, False, id="a cache server"),
+    ],
+)
+def test_a_child_excuses_a_stall_while_it_compiles(is_older, compiling, excused):
+    child = subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"])
+    began = procfs.birth(child.pid) + is_older
+    rank = Record(os.getpid(), 0, "Rank 0", is_rank=True, phase="step", call_began=began, compiling=compiling)
+    judge, verdicts = Judge(4), []
     try:
-        for _ in range(12):
-            used = procfs.process(compiler.pid).cpu_seconds
-            while procfs.process(compiler.pid).cpu_seconds < used + 0.08:
+        for _ in range(8):
+            used = procfs.process(child.pid).cpu_seconds
+            while procfs.process(child.pid).cpu_seconds < used + 0.08:
                 time.sleep(0.02)
-            assert not judge.stall([rank], elapsed=1)
+            verdicts.append(judge.stall([rank], elapsed=1))
     finally:
-        compiler.kill()
-        compiler.wait()
+        child.kill()
+        child.wait()
+    assert any(verdicts) != excused
+    rank.compiling = False
     assert any(judge.stall([rank], elapsed=1) for _ in range(6))
 
 

@@ -40,6 +40,8 @@ class Record:
     beats: int = 0
     calls: int = 0
     """Steps for an engine; for a rank, the engine's calls, which every rank gets alike."""
+    call_began: int = 0
+    """Shortly before the latest call, in clock ticks since boot."""
     collectives: int = 0
     moves: int = 0
     """Rises as one long step goes from layer to layer."""

@@ -10,6 +10,8 @@ SETTLING_SECONDS = 1.0
 """One death brings on others, and Ctrl-C reaches the ranks as soon as the front end. So wait and see."""
 LEAST_ERRAND_SECONDS = 120.0
 """Setting up NCCL is one long collective, so a short timeout does not apply to it."""
+LEAST_COMPILE_WAIT_SECONDS = 900.0
+"""A compile that uses no CPU waits on a lock: a stale one, or that of another server with the same cache."""
 _BUSY_CORES = 0.05
 
 
@@ -40,9 +42,8 @@ def first_death(records: list[Record]) -> Verdict | None:
 class Judge:
     """Its clock is the sum of the `elapsed` that it is given, so a pause of the whole server is no stall."""
 
-    def __init__(self, timeout: float, least_errand_seconds: float = LEAST_ERRAND_SECONDS) -> None:
+    def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._errand_timeout = max(timeout, least_errand_seconds)
         self._now = 0.0
         self._unchanged: dict[Hashable, tuple[Hashable, float]] = {}
         self._cpu_sample: tuple[float, dict[int, float]] | None = None
@@ -82,8 +83,10 @@ class Judge:
             due, limit = all(record.engine == engine for record in on_errand), self._timeout
         else:
             due = not on_errand and any(record.phase == "collective" for record in group)
-            limit = self._errand_timeout
-        state = tuple((record.calls, record.collectives, record.moves) for record in group)
+            limit = max(self._timeout, LEAST_ERRAND_SECONDS)
+        if any(record.compiling for record in everyone):
+            limit = max(limit, LEAST_COMPILE_WAIT_SECONDS)
+        state = (limit, *((record.calls, record.collectives, record.moves) for record in group))
         seconds = self._seconds_unchanged(("engine", engine), state, due)
         return self._blame(group, limit, stopped) if seconds >= limit else None
 
@@ -106,10 +109,16 @@ class Judge:
         return _stalled(suspects, limit, f"is in {place}" if place else "waits for the device")
 
     def _compiler_works(self, records: list[Record]) -> bool:
-        """In a process or as its child (nvcc, ninja). One that uses no CPU is stuck on a lock."""
+        """In a process or as its child (nvcc, ninja).
+
+        A child from before the call (a cache server, say) counts only while a compiler may be using it.
+        """
         if self._cpu_sample and self._now - self._cpu_sample[0] < min(self._timeout / 4, 2):
             return False
-        processes = procfs.descendants({record.pid for record in records})
+        # A process that froze as its call began still seems idle.
+        busy = [record for record in records if record.phase != "idle"] or records
+        since = min(0 if record.compiling else record.call_began for record in busy)
+        processes = [each for each in procfs.descendants({r.pid for r in records}) if each.born >= since]
         processes += [it for each in records if each.compiling and (it := procfs.process(each.pid))]
         before, self._cpu_sample = self._cpu_sample, (self._now, {p.pid: p.cpu_seconds for p in processes})
         if before is None:

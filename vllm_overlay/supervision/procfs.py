@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +47,11 @@ def process(pid: int, born: int | None = None) -> Process | None:
         dying=zombie or bool(int(field[9]) & _EXITING),
         gone=zombie and int(field[20]) <= 1,
     )
+
+
+def ticks() -> int:
+    """Now, on the clock of `Process.born`, and never later than the birth of a process yet to start."""
+    return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")) - 1
 
 
 def birth(pid: int) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from vllm_overlay.supervision import stack
+from vllm_overlay.supervision import procfs, stack
 from vllm_overlay.supervision.board import Board, Phase, one_line
 
 
@@ -56,11 +56,13 @@ class Pulse:
             self._board.publish(**changes)
 
     def _beat(self, board: Board, thread: int, period: float, all_peers_here: bool) -> None:
-        record, last = board.mine, None
+        record, last, beat_at = board.mine, None, procfs.ticks()
         while True:
             time.sleep(period)
+            before, beat_at = beat_at, procfs.ticks()
+            calls = self.calls
             # While calls follow one another there is progress, and no need to look closer.
-            slow = self.phase != "idle" and self.calls == record.calls
+            slow = self.phase != "idle" and calls == record.calls
             now = _look_at(thread) if slow else None
             phase = self.phase
             moved = now and last and now.in_model != last.in_model
@@ -70,7 +72,8 @@ class Pulse:
             board.publish(
                 phase=phase,
                 beats=record.beats + 1,
-                calls=self.calls,
+                calls=calls,
+                call_began=record.call_began if calls == record.calls else before,
                 collectives=self.collectives,
                 moves=record.moves + bool(moved),
                 compiling=bool(now and now.compiling),

@@ -36,9 +36,11 @@ class Supervisor:
         self._stopping = self._closed = False
         self._death: Verdict | None = None
         self._verdict: Verdict | None = None
-        self._status = 0
+        self._status, self._complaint = 0, ""
         self._settled_at = self._kill_at = self._exit_at = math.inf
         self._lock = threading.RLock()
+        # A forked rank would report its signals to our event loop, which would take them for the user's.
+        os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
         threading.Thread(target=self._watch, name="OverlaySupervisor", daemon=True).start()
 
     def stop_requested(self) -> None:
@@ -52,10 +54,11 @@ class Supervisor:
             self._look_for_deaths()
             self._closed = True
 
-    def exit(self, status: int) -> NoReturn:
+    def exit(self, status: int, complaint: str = "") -> NoReturn:
+        """`complaint` is the front end's own. It is the last line, unless another process failed first."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-        self._status = status
+        self._status, self._complaint = status, complaint
         self.closing()
         self._exit_at = min(self._exit_at, time.monotonic() + _EXIT_SECONDS)
         # Run here and not by the interpreter, so that nothing is logged after our last line.
@@ -124,8 +127,8 @@ class Supervisor:
                 for stream in (sys.stdout, sys.stderr):
                     with contextlib.suppress(OSError, ValueError):
                         stream.flush()
-                if verdict:
-                    say(verdict.text)
+                if last_words := verdict.text if verdict else self._complaint:
+                    say(last_words)
             finally:
                 os._exit(self._status or (1 if verdict else 0))
 

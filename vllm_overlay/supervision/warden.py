@@ -31,9 +31,8 @@ class Warden:
     """The front end's handle. `marker` is a NAME=VALUE that all the server's processes inherit."""
 
     def __init__(self, marker: str) -> None:
-        ticks = int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")) - 1
         # Files are stamped by a coarser clock, which lags.
-        arguments = (Path(__file__).parents[2], os.getpid(), ticks, time.time() - 0.05, marker)
+        arguments = (Path(__file__).parents[2], os.getpid(), procfs.ticks(), time.time() - 0.05, marker)
         self._command = [sys.executable, "-I", "-S", "-c", _PROGRAM, *map(str, arguments)]
         self._process = self._start()
 

@@ -1,0 +1,95 @@
+"""A vLLM worker extension that makes a rank misbehave. Tests call it through /collective_rpc."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+
+from vllm_overlay.errors import CommunicationTimeout
+from vllm_overlay.integration.metrics import count_failed_alone
+
+# Imported by every rank as it starts.
+if multiprocessing.current_process().name == "VllmWorker-1":
+    if os.environ.get("RANK_1_AT_START") == "raises":
+        raise RuntimeError("the second GPU has fallen off the bus")
+    if os.environ.get("RANK_1_AT_START") == "dawdles":
+        print("Rank 1 dawdles", flush=True)
+        time.sleep(600)
+
+
+def deadlock():
+    time.sleep(600)
+
+
+def _stop():
+    os.kill(os.getpid(), signal.SIGSTOP)
+
+
+def _raise():
+    raise RuntimeError("an uncorrectable\nmemory error")
+
+
+def _give_up_on_rank_0():
+    raise CommunicationTimeout(0, "Rank 0 did not answer an all-reduce.")
+
+
+def _compile_in_process():
+    """The real compiler's front half, with a back end that is slow on any machine."""
+    import torch._dynamo
+
+    def backend(graph, _):
+        deadline = time.monotonic() + _too_long()
+        while time.monotonic() < deadline:
+            pass
+        return graph
+
+    with torch._dynamo.config.patch(disable=False):
+        torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
+
+
+def _compile_in_child():
+    program = f"import time; end = time.time() + {_too_long()}\nwhile time.time() < end: pass"
+    subprocess.run([sys.executable, "-S", "-c", program], check=True)
+
+
+def _too_long():
+    return float(os.environ["VLLM_OVERLAY_HANG_TIMEOUT"]) * 1.5
+
+
+FAULTS = {
+    "deadlock": deadlock,
+    "stop": _stop,
+    "raise": _raise,
+    "give up on rank 0": _give_up_on_rank_0,
+    "compile": _compile_in_process,
+    "run a compiler": _compile_in_child,
+}
+
+
+class Faults:
+    def fault_in_next_step(self, fault, rank):
+        """Between two layers, so that the other rank goes on into a collective."""
+        if self.rank == int(rank):
+            _once(self.get_model().model.layers[1], FAULTS[fault])
+
+    def slow_next_step(self):
+        layers = self.get_model().model.layers
+        for layer in layers:
+            _once(layer, lambda: time.sleep(_too_long() / len(layers)))
+
+    def long_errand(self):
+        time.sleep(_too_long())
+
+    def fail_a_request_alone(self):
+        if self.rank == 1:
+            count_failed_alone()
+
+
+def _once(module, action):
+    def hook(*_):
+        handle.remove()
+        action()
+
+    handle = module.register_forward_pre_hook(hook)

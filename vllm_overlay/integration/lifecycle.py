@@ -1,0 +1,93 @@
+"""The front end's hooks: it starts the supervisor, and tells it why the server is ending."""
+
+import functools
+import os
+import signal
+import time
+import traceback
+from argparse import Namespace
+from collections.abc import Callable
+from types import FrameType
+from typing import NoReturn
+
+from vllm import envs
+
+from vllm_overlay import settings
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.supervision import board
+from vllm_overlay.supervision.supervisor import Supervisor
+from vllm_overlay.supervision.warden import say
+
+_LINGER_SECONDS = 4
+_STOP_SECONDS = 10
+
+_supervisor: Supervisor | None = None
+_errored_at: float | None = None
+
+
+def supervised(serve: Callable[[Namespace], None]) -> Callable[[Namespace], NoReturn]:
+    """Wraps the function that runs a server. The process exits when it ends."""
+
+    @functools.wraps(serve)
+    def run(args: Namespace) -> NoReturn:
+        global _supervisor
+        try:
+            timeout = settings.hang_timeout(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
+        except OverlayError as error:
+            say(str(error))
+            raise SystemExit(error.exit_status) from None
+        drain = (getattr(args, "shutdown_timeout", 0) or 0) + envs.VLLM_WORKER_SHUTDOWN_TIMEOUT_SECONDS
+        _supervisor = Supervisor(
+            timeout, stop_seconds=drain + _STOP_SECONDS, keep_alive=envs.VLLM_KEEP_ALIVE_ON_ENGINE_DEATH
+        )
+        # asyncio's own handler only cancels a task, which is not felt until the model has loaded.
+        signal.signal(signal.SIGINT, _interrupt)
+        _supervisor.exit(*_outcome(serve, args))
+
+    return run
+
+
+def stop_requested() -> None:
+    if _supervisor and _supervisor.pid == os.getpid():
+        _supervisor.stop_requested()
+
+
+def closing() -> None:
+    if _supervisor and _supervisor.pid == os.getpid():
+        _supervisor.closing()
+
+
+def has_failed() -> bool:
+    """True from the verdict on, even if a process that is stuck in the driver cannot be killed."""
+    return board.current().verdict() is not None
+
+
+def lingers() -> bool:
+    """Keeps a failed server's port open a little, so that /health and /metrics can tell of the failure."""
+    global _errored_at
+    _errored_at = _errored_at or time.monotonic()
+    return time.monotonic() - _errored_at < _LINGER_SECONDS
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    stop_requested()
+    raise KeyboardInterrupt
+
+
+def _outcome(serve: Callable[[Namespace], None], args: Namespace) -> tuple[int, str]:
+    """The exit status, and what went wrong."""
+    try:
+        serve(args)
+    except KeyboardInterrupt:
+        stop_requested()
+        return 130, ""
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0, ""
+        return 1, str(request.code).removeprefix("vllm-overlay: ")
+    except OverlayError as error:
+        return error.exit_status, str(error)
+    except BaseException as error:
+        traceback.print_exc()
+        return 1, board.one_line(f"The front end (pid {os.getpid()}) failed: {type(error).__name__}: {error}")
+    return 0, ""
