@@ -1,12 +1,16 @@
 import csv
 import json
+import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from vllm_overlay.machine.as_json import to_json
+from vllm_overlay.machine.live import read_machine
 from vllm_overlay.machine.pasted.report import parse
+from vllm_overlay.machine.visible import VARIABLE, visible_positions
 
 pytestmark = pytest.mark.gpu
 
@@ -17,13 +21,16 @@ def nvidia_smi(*words):
     return subprocess.run(["nvidia-smi", *words], capture_output=True, text=True, timeout=60)
 
 
+def doctor():
+    command = [sys.executable, "-m", "vllm_overlay", "doctor", "--json"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
+    print(output)
+    return json.loads(output)
+
+
 @pytest.fixture(scope="module")
 def report():
-    result = subprocess.run(
-        [sys.executable, "-m", "vllm_overlay", "doctor", "--json"], stdout=subprocess.PIPE
-    )
-    print(result.stdout.decode())
-    return json.loads(result.stdout)
+    return doctor()
 
 
 def test_doctor_finds_nothing_fatal_and_no_check_breaks(report):
@@ -68,6 +75,51 @@ def test_the_status_table_reads_as_the_live_machine(report):
     for seen, gpu in zip(pasted.gpus, report["machine"]["gpus"], strict=True):
         assert seen.name in (None, gpu["name"])
         assert (seen.memory_bytes or 0) == pytest.approx(gpu["memory_bytes"] or 0, abs=2**20)
+
+
+COUNT_GPUS = """
+import ctypes
+cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
+
+
+def test_lists_of_gpus_are_read_as_cuda_reads_them():
+    machine = read_machine()
+    uuid = machine.gpus[0].uuid
+    lists = ["", "-1", " 0", "00", "0,", "0,0", "0,999", "999,0", '"0"', uuid[:12], uuid.upper()]
+
+    def count(value):
+        environ = os.environ | {VARIABLE: value}
+        return int(subprocess.check_output([sys.executable, "-S", "-c", COUNT_GPUS], env=environ))
+
+    with ThreadPoolExecutor(len(lists)) as pool:
+        cudas = dict(zip(lists, pool.map(count, lists), strict=True))
+    assert {value: len(visible_positions(machine, {VARIABLE: value})) for value in lists} == cudas
+
+
+HOLD_2_GIB = """
+import ctypes, sys
+cuda, context, memory = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_uint64()
+print(
+    cuda.cuInit(0)
+    or cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    or cuda.cuCtxSetCurrent(context)
+    or cuda.cuMemAlloc_v2(ctypes.byref(memory), ctypes.c_size_t(2 << 30)),
+    flush=True,
+)
+sys.stdin.read()
+"""
+
+
+def test_memory_that_another_process_holds_is_reported():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", HOLD_2_GIB], **pipes) as holder:
+        assert holder.stdout.readline() == b"0\n"
+        found = {finding["id"] for finding in doctor()["findings"]}
+    # A container may not be shown its own processes.
+    assert found & {"gpu-memory-in-use", "gpu-memory-unowned"}
 
 
 def test_no_cuda_context_is_made():
