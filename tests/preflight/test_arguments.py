@@ -1,14 +1,18 @@
 """Our reading of a command line, beside that of vLLM's own parser."""
 
 import json
-import os
 import shlex
 import subprocess
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
-from vllm_overlay.preflight.arguments import ServeArguments, parse_arguments, resolve_flag
+import pytest
 
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.preflight.arguments import ServeArguments, parse_arguments
+
+ROOT = Path(__file__).parents[2]
 COMMANDS = [
     "m",
     "m -tp 8 -ep --gpu-memory-utilization 0.93 --disable-custom-all-reduce --served-model-name a b",
@@ -18,44 +22,82 @@ COMMANDS = [
     "m --enable-expert-parallel --no-enable-expert-parallel --enable-dbo --disable-extensible-kv-cache",
     "m --disable-custom-all-reduce --enable-custom-all-reduce -dpn 1 -dpb ray --fail-on-environ-validation",
     "m -tp 4 -dcp 2 --mm-encoder-tp-mode data --language-model-only --log-level DEBUG",
+    "--enable-prefix-caching m -O3 -cc.mode 3 --kernel-config.enable_cutedsl_warmup=false -tp 2",
+    "m -O 2 --hf-token --lora-modules a=b c=d --no-disable-custom-all-reduce",
     "--config {config} -pp 3",
     "other -tp 2 --config {config}",
 ]
-CONFIG = "model: m\ntensor-parallel-size: 4\npipeline_parallel_size: 2\nenable-dbo: true\nmiddleware: [a]\n"
+REFUSED = [
+    "m --tp 2",
+    "m -tp2",
+    "m --swap-space 4",
+    "m --enforce-eager true",
+    "m --dtype bf16",
+    "m --max-model-len 1.5K",
+    "m --max 4",
+    "m --port",
+    "m --no-port 1",
+]
+CONFIG = """\
+model: m
+tensor-parallel-size: 4
+pipeline_parallel_size: 2
+enable-dbo: true
+enforce-eager: false
+long-gone: false
+served-model-name: [a, b]
+"""
 ASK_VLLM = """
 import json, sys
-from vllm.entrypoints.cli.serve import ServeSubcommand
-from vllm.utils.argparse_utils import FlexibleArgumentParser
-parser = FlexibleArgumentParser()
-serve = ServeSubcommand().subparser_init(parser.add_subparsers())
-parsed = [vars(parser.parse_args(["serve", *words])) for words in json.load(sys.stdin)]
-flags = {flag: action.dest for flag, action in serve._option_string_actions.items()}
-print(json.dumps([parsed, flags], default=str))
+from scripts.serve_flags import table, vllms_parsers
+parser, serve = vllms_parsers()
+def parse(words):
+    try:
+        return vars(parser.parse_args(["serve", *words]))
+    except SystemExit:
+        return None
+print(json.dumps([list(map(parse, json.load(sys.stdin))), table(serve)], default=str))
 """
 
 
-def test_we_read_what_vllm_reads(tmp_path):
-    (tmp_path / "flags.yaml").write_text(CONFIG)
-    commands = [shlex.split(command.format(config=tmp_path / "flags.yaml")) for command in COMMANDS]
+@pytest.fixture(scope="module")
+def vllm(tmp_path_factory):
+    """Each command's words beside what vLLM makes of them, and its table of flags."""
+    config = tmp_path_factory.mktemp("config") / "flags.yaml"
+    config.write_text(CONFIG)
+    commands = {command: shlex.split(command.format(config=config)) for command in COMMANDS + REFUSED}
     answer = subprocess.run(
         [sys.executable, "-c", ASK_VLLM],
-        input=json.dumps(commands),
-        env=os.environ | {"VLLM_TARGET_DEVICE": "cpu"},
+        input=json.dumps(list(commands.values())),
+        cwd=ROOT,
         stdout=subprocess.PIPE,
         text=True,
         check=True,
     )
-    parsed, flags = json.loads(answer.stdout.splitlines()[-1])
+    parsed, table = json.loads(answer.stdout.splitlines()[-1])
+    return dict(zip(commands, zip(commands.values(), parsed, strict=True), strict=True)), table
+
+
+def test_the_table_of_flags_is_current(vllm):
+    ours = (ROOT / "vllm_overlay/preflight/serve_flags.txt").read_text()
+    assert ours == vllm[1], "scripts/serve_flags.py says how to renew it"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_we_read_what_vllm_reads(vllm, command):
+    (words, theirs), (_, plain) = vllm[0][command], vllm[0]["m"]
     defaults = asdict(ServeArguments())
-    for words, theirs in zip(commands, parsed, strict=True):
-        theirs["model"] = theirs["model_tag"] or theirs["model"]
-        changed = {
-            name: theirs[name]
-            for name in defaults
-            if theirs.get(name) != parsed[0].get(name) or name == "model"
-        }
-        assert asdict(parse_arguments(words)) | {"config": None} == defaults | changed, words
-    # Every flag of vLLM's reaches its own field, or none.
-    assert {flag: resolve_flag(flag)[0] for flag in flags} == {
-        flag: name if name in defaults else None for flag, name in flags.items()
-    }
+    changed = {name: theirs[name] for name in defaults if theirs.get(name) != plain.get(name)}
+    model = theirs["model_tag"] or theirs["model"]
+    assert asdict(parse_arguments(words)) | {"config": None} == defaults | changed | {"model": model}
+
+
+@pytest.mark.parametrize("command", REFUSED)
+def test_we_refuse_what_vllm_refuses(vllm, command):
+    words, theirs = vllm[0][command]
+    try:
+        objection = parse_arguments(words).unrecognised
+    except OverlayError as error:
+        objection = str(error)
+    assert theirs is None
+    assert objection

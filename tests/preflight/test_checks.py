@@ -136,6 +136,9 @@ CASES = {
     "too-few-gpus": [
         (PCIE, "-tp 8", {}, "error", "need 8"),
         (PCIE, "-tp 2 -pp 2", {CVD: "0,1"}, "error", f"{CVD}=0,1,2,3"),
+        (Machine(), "-tp 2", {CVD: "5"}, "error", f"{CVD}=0,1"),
+        (Machine(), "-tp 2", {CVD: "5,6"}, None, ""),
+        (read(topo(PCIE)).machine, "-tp 2", {CVD: uuid_of(2)}, "error", "it shows 1"),
         (PCIE, "-tp 2 -dp 4", {}, "error", "need 8"),
         (PCIE, "-tp 2 -dp 4 -dpl 2", {}, None, ""),
         (PCIE, "-tp 8 --nnodes 2", {}, None, ""),
@@ -306,6 +309,14 @@ CASES = {
         (PCIE, "", SERVICE | {"NCCL_P2P_LEVEL": "NVL", "CUDA_HOME": "/x"}, None, ""),
     ],
     "service-links": [(PCIE, "", SERVICE, "warning", "enableServiceLinks")],
+    "flag-unknown": [
+        (PCIE, "--tp 2", {}, "error", "you meant: -tp"),
+        (PCIE, "--max-model-length=9", {}, "error", "you meant: --max-model-len"),
+        (PCIE, "--task=embed", {}, "error", "done by: --runner"),
+        (PCIE, "s3://b/m --swap-space 4", {}, "error", "no flag --swap-space."),
+        (PCIE, "s3://b/m --enforce-eager true", {}, "error", "'true' is neither"),
+        (PCIE, "-O3 -cc.mode 3 --kernel_config.a.b=1 --max-num-seq 4 --hf-token", {}, None, ""),
+    ],
     "model-unreachable": [
         (PCIE, "./absent", {}, "warning", "no such folder"),
         (PCIE, "s3://b/m", {}, None, ""),
@@ -427,6 +438,12 @@ def test_model_shapes(tmp_path, config, flags, environ, severity, words):
     finding = findings(HGX, f"{tmp_path} {flags}", environ).get("model-does-not-split")
     assert (finding and finding.severity) == severity, finding
     assert words in str(finding)
+
+
+def test_an_unknown_flag_does_not_stop_a_start_or_show_its_value():
+    finding = findings(HGX, "m --apikey=hunter2 --apikey hunter2", starting=True)["flag-unknown"]
+    assert finding.severity == "warning"
+    assert "hunter2" not in str(finding)
 
 
 def test_an_unset_context_points_to_fit(tmp_path):

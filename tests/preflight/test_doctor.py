@@ -14,6 +14,7 @@ import pytest
 from tests.support.fake_nvml import FakeNvml, make_machine
 from tests.support.reports import p2p, topo
 from vllm_overlay.cli.main import main
+from vllm_overlay.preflight.pasted_command import split_command
 
 PAIRS = make_machine(4, islands=[(0, 1), (2, 3)])
 CLEAN = {
@@ -81,6 +82,31 @@ def test_the_callers_variables_come_on_top_of_the_reports():
     )
 
 
+@pytest.mark.parametrize(
+    "command",
+    [
+        "A=1 'my model' -tp 2",
+        "A=1 serve 'my model' -tp 2",
+        "sudo env A=1 /opt/bin/vllm serve 'my model' -tp 2",
+        "A=1 uv run --frozen vllm-overlay serve 'my model' -tp 2",
+        "A=1 python3 -m vllm.entrypoints.openai.api_server 'my model' -tp 2",
+        shlex.quote("A=1 vllm serve 'my model' \\\r\n  -tp 2"),
+    ],
+)
+def test_a_whole_command_may_be_pasted(command):
+    assert split_command(shlex.split(command)) == ({"A": "1"}, ["my model", "-tp", "2"])
+
+
+def test_a_folder_with_a_space_stays_one_word():
+    assert split_command(["/my models/a - b"]) == ({}, ["/my models/a - b"])
+
+
+def test_peer_access_is_drawn_where_the_links_are_unknown():
+    text = doctor("-", stdin=p2p(PAIRS)).stdout
+    assert "GPU2  NS    NS    X     OK" in text
+    assert doctor("-", stdin=text).stdout == text
+
+
 def test_neither_torch_nor_vllm_is_imported():
     env = {"VLLM_COMPILE_ON_ONE_RANK": "1", "HF_HUB_OFFLINE": "1"}
     result = doctor("--", "org/model", "-tp", "2", env=env, flags=("-X", "importtime"))
@@ -136,6 +162,11 @@ def test_a_model_on_the_hub(hub, tmp_path, model, status, name, words):
         ("-- m -tp", "needs a value"),
         ("-- m --gpu-memory-utilization 90", "such as 0.9"),
         ("-- m --config absent.yaml", "cannot read --config"),
+        ("-- m --max-model-len 32kb", "such as 8192"),
+        ("-- m --dtype bf16", "Give auto, bfloat16"),
+        ("-- m --token=hunter2", "ambiguous option: --token could match"),
+        ("-- docker run --gpus all image m -tp 2", "a container has its own"),
+        ("""-- "vllm serve 'm" """, "No closing quotation"),
         ("m -tp 2", "after --"),
     ],
 )

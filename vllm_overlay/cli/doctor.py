@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 from itertools import takewhile
 
 from vllm_overlay.integration.installed import InstalledVllm
@@ -13,6 +12,7 @@ from vllm_overlay.preflight import drawing
 from vllm_overlay.preflight.arguments import parse_arguments
 from vllm_overlay.preflight.checks.variables import worth_reporting
 from vllm_overlay.preflight.finding import Finding, printable
+from vllm_overlay.preflight.pasted_command import split_command
 from vllm_overlay.preflight.run import examine_machine, run_checks
 from vllm_overlay.preflight.situation import Situation
 
@@ -56,7 +56,7 @@ def _situation(argv: list[str]) -> tuple[Situation, bool]:
         parser.error(
             f"cannot place {strays[0]!r}. A report goes after --from, and vLLM's arguments after --."
         )
-    assigned, words = _split_command(argv[len(own) + 1 :])
+    assigned, words = split_command(argv[len(own) + 1 :])
     arguments = parse_arguments(words) if words else None
     environ = dict(os.environ) | assigned
     if not options.files:
@@ -64,16 +64,6 @@ def _situation(argv: list[str]) -> tuple[Situation, bool]:
     report = read_files(options.files)
     vllm = InstalledVllm(for_this_host=False)
     return Situation(report.machine, report.variables | environ, vllm, arguments, pasted=True), options.json
-
-
-def _split_command(words: list[str]) -> tuple[dict[str, str], list[str]]:
-    """A whole command may be pasted: NAME=value vllm serve MODEL ..."""
-    assignments = list(takewhile(lambda word: re.match("[A-Z][A-Z0-9_]*=", word), words))
-    words = words[len(assignments) :]
-    for start in (["vllm", "serve"], ["vllm-overlay", "serve"], ["serve"]):
-        if words[: len(start)] == start:
-            words = words[len(start) :]
-    return dict(word.split("=", 1) for word in assignments), words
 
 
 def _json(situation: Situation, findings: list[Finding]) -> str:

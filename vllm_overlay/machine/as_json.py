@@ -28,7 +28,9 @@ def from_json(data: dict[str, Any]) -> Machine:
         machine = pydantic.TypeAdapter(Machine).validate_python(data)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
-        raise _invalid(".".join(map(str, first["loc"])), first["msg"].lower()) from None
+        raise _invalid(
+            ".".join(map(str, first["loc"])), first["msg"].lower().replace("tuple", "list")
+        ) from None
     count = len(machine.gpus)
     if count > MAX_GPUS or len({gpu.index for gpu in machine.gpus}) < count:
         raise _invalid("gpus", f"it should hold at most {MAX_GPUS} GPUs, each with an index of its own")

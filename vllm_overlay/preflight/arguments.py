@@ -9,21 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.preflight.flags import sort_words, spellings
 
-_ALIASES = {
-    "-tp": "tensor_parallel_size",
-    "-pp": "pipeline_parallel_size",
-    "-pcp": "prefill_context_parallel_size",
-    "-dcp": "decode_context_parallel_size",
-    "-dp": "data_parallel_size",
-    "-dpl": "data_parallel_size_local",
-    "-dpn": "data_parallel_rank",
-    "-dpb": "data_parallel_backend",
-    "-dpe": "data_parallel_external_lb",
-    "-ep": "enable_expert_parallel",
-    "-n": "nnodes",
-    "--device-memory-utilization": "gpu_memory_utilization",
-}
+_LENGTH = re.compile(r"(?i:auto)|-1|\+?\d[\d_]*|\d+[KMGT]|\d+(\.\d+)?[kmgt]")
 _MAY_BE_ZERO = ("data_parallel_size_local", "data_parallel_rank")
 _MAX_RANKS = 1 << 16
 _MAX_CONFIG_BYTES = 1 << 20
@@ -67,6 +55,8 @@ class ServeArguments:
     log_level: str | None = None
     logging_config: str | None = None
     config: str | None = None
+    unrecognised: tuple[str, ...] = ()
+    """No flag: the words that vLLM would refuse."""
 
     @property
     def ranks(self) -> int:
@@ -98,57 +88,18 @@ _TYPES = {field.name: str(field.type) for field in fields(ServeArguments)}
 
 
 def parse_arguments(words: Sequence[str]) -> ServeArguments:
-    """Takes what follows `vllm serve`, and passes over the flags that it does not know."""
-    values = _scan(words)
-    if "config" in values:
-        values = _scan(_config_words(values["config"])) | values
-    return ServeArguments(**values)
+    """Takes what follows `vllm serve`."""
+    given, refused = sort_words(words)
+    if "config" in given:
+        in_file, refused_in_file = sort_words(_config_words(given["config"].value))
+        given, refused = in_file | given, refused_in_file + refused
+    values = {name: _convert(name, *given[name]) for name in given if name in _TYPES}
+    return ServeArguments(**values, unrecognised=tuple(refused))
 
 
-def _scan(words: Sequence[str]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    remaining = list(reversed(words))
-    after_unknown_flag = False
-    while remaining:
-        word = remaining.pop()
-        if not word.startswith("-"):
-            if not after_unknown_flag:
-                values.setdefault("model", word)
-            continue
-        flag, equals, value = word.partition("=")
-        name, on = resolve_flag(flag)
-        after_unknown_flag = name is None and not equals
-        if name is None:
-            continue
-        if "bool" in _TYPES[name]:
-            values[name] = on
-            continue
-        if not equals:
-            if not remaining or remaining[-1].startswith("--"):
-                raise OverlayError(f"{flag} needs a value.")
-            value = remaining.pop()
-        # --hf-overrides.key VALUE is one piece of a whole that is not put together here.
-        values[name] = "" if "." in flag else _convert(name, flag, value)
-    return values
-
-
-def resolve_flag(flag: str) -> tuple[str | None, bool]:
-    """The field that a flag sets, and whether a switch goes on. Like vLLM, it takes abbreviations."""
-    if flag in _ALIASES or not flag.startswith("--"):
-        return _ALIASES.get(flag), True
-    name = flag[2:].partition(".")[0].replace("-", "_")
-    on = not name.startswith("no_")
-    name = name.removeprefix("no_")
-    for one, other in (("enable_", "disable_"), ("disable_", "enable_")):
-        if name.startswith(one) and (opposite := other + name.removeprefix(one)) in _TYPES:
-            return opposite, not on
-    matches = [name] if name in _TYPES else [known for known in _TYPES if known.startswith(name)]
-    if len(matches) != 1 or (not on and "bool" not in _TYPES[matches[0]]):
-        return None, True
-    return matches[0], on
-
-
-def _convert(name: str, flag: str, value: str) -> Any:
+def _convert(name: str, flag: str, value: Any) -> Any:
+    if name == "max_model_len" and not _LENGTH.fullmatch(value.strip()):
+        raise OverlayError(f"{flag} is {value[:40]!r}. Give a number of tokens, such as 8192 or 8K, or auto.")
     if "int" in _TYPES[name]:
         least = 0 if name in _MAY_BE_ZERO else 1
         if not re.fullmatch(r"\s*\+?[0-9]{1,9}\s*", value) or not least <= int(value) <= _MAX_RANKS:
@@ -179,8 +130,12 @@ def _config_words(path: str) -> list[str]:
         raise OverlayError(f"--config {path} should be at most 1 MiB of YAML, such as `port: 8000`.")
     words = []
     for key, value in config.items():
-        if isinstance(value, bool):
-            words.append(f"--{'' if value else 'no-'}{key}")
-        elif resolve_flag(f"--{key}")[0] and value is not None and not isinstance(value, list):
+        if value is True:
+            words.append(f"--{key}")
+        elif value is False:
+            words += spellings() & {f"--no-{key}"}
+        elif isinstance(value, list):
+            words += [f"--{key}", *map(str, value)] if value else []
+        elif value is not None:
             words.append(f"--{key}={json.dumps(value, default=str) if isinstance(value, dict) else value}")
     return words

@@ -135,7 +135,12 @@ SECTIONS: dict[str, dict[str, Kind]] = {
             "Start-up unsets it.",
         ),
     },
-    "Model": {
+    "Command and model": {
+        "flag-unknown": Kind(
+            "error, warning",
+            "vLLM has no such flag, or no place for a word. A warning at start-up, where its own parser "
+            "comes next.",
+        ),
         "model-unreachable": Kind(
             "warning", "The model's `config.json` could not be read, so it is unchecked."
         ),

@@ -32,13 +32,20 @@ def line(label: str, fact: object) -> str:
 
 def _table(machine: Machine) -> list[str]:
     labels = [f"GPU{gpu.index}" for gpu in machine.gpus]
-    linked = machine.links is not None and len(labels) > 1
-    rows = [["", *labels, ""]] if linked else []
+    paired = (machine.links or machine.p2p) and len(labels) > 1
+    rows = [["", *labels, ""]] if paired else []
     for a, gpu in enumerate(machine.gpus):
-        links = ["X" if a == b else machine.link(a, b) or "N/A" for b in range(len(labels))]
-        rows.append([labels[a], *(links if linked else ()), _describe(gpu)])
+        cells = ["X" if a == b else _cell(machine, a, b) for b in range(len(labels))]
+        rows.append([labels[a], *(cells if paired else ()), _describe(gpu)])
     width = max(map(len, labels)) + 2
     return ["".join(cell.ljust(width) for cell in row).rstrip() for row in rows]
+
+
+def _cell(machine: Machine, a: int, b: int) -> str:
+    """In nvidia-smi's words: the link or, where a report shows no links, peer access."""
+    if machine.links:
+        return machine.link(a, b) or "N/A"
+    return {True: "OK", False: "NS", None: "N/A"}[machine.claims_p2p(a, b)]
 
 
 def _describe(gpu: Gpu) -> str:

@@ -8,6 +8,7 @@ from vllm_overlay.machine.live import read_machine
 from vllm_overlay.machine.model import Machine
 from vllm_overlay.preflight.checks import (
     driver,
+    flags,
     gpu_list,
     gpus,
     host,
@@ -26,6 +27,7 @@ Check = Callable[[Situation], Iterable[Finding]]
 
 ON_ANY_DEVICE: tuple[Check, ...] = (
     *variables.CHECKS,
+    flags.unrecognised,
     parallel.sizes,
     network.interfaces,
     host.shared_memory,

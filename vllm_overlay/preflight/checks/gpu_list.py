@@ -33,8 +33,12 @@ def visible_devices(s: Situation) -> Iterator[Finding]:
         yield Finding(
             "gpu-list-invalid",
             error_if(crashes or len(good) < _needed(s)),
-            f"In {shown}, {bad.problem}. CUDA stops there, with {len(good)} of the list's GPUs."
-            + " vLLM crashes on it." * crashes,
+            f"In {shown}, {bad.problem}. "
+            + (
+                "vLLM crashes on it."
+                if crashes
+                else f"CUDA stops there, with {len(good)} of the list's GPUs."
+            ),
             _meant(value, s),
         )
     else:
@@ -96,23 +100,22 @@ def device_ids(s: Situation) -> Iterator[Finding]:
 
 def enough(s: Situation) -> Iterator[Finding]:
     # A worker class of the user's own may put several ranks on one GPU.
-    if not s.visible or s.arguments.placed_elsewhere or s.arguments.worker_cls not in (None, "auto"):
+    if s.arguments.placed_elsewhere or s.arguments.worker_cls not in (None, "auto"):
         return
-    have, need = len(s.visible), s.arguments.local_ranks
-    if have >= need or any(gpu.mig_uuids for gpu in s.machine.gpus):
+    have, need = len(s.visible or ()), s.arguments.local_ranks
+    if s.visible is None and VARIABLE in s.environ:  # The list has a length, whichever GPUs it names.
+        have = len(accepted(read_entries(s.environ[VARIABLE], s.machine)))
+    if not 0 < have < need or any(gpu.mig_uuids for gpu in s.machine.gpus):
         return
-    if need <= len(s.machine.gpus):
+    if need <= len(s.machine.gpus) or not s.machine.gpus:
         fix = f"Show it more: {assignment(VARIABLE, _first(need))}" + " (and no --device-ids)" * bool(
             s.arguments.device_ids
         )
     else:
         fix = f"Give it more GPUs, span hosts with --nnodes, or use only: --tensor-parallel-size {have}"
-    yield Finding(
-        "too-few-gpus",
-        "error",
-        f"The parallel sizes need {need} GPUs on this host, and it shows {have}: {named(s.local.gpus)}.",
-        fix,
-    )
+    which = named(s.local.gpus) if s.visible else assignment(VARIABLE, s.environ[VARIABLE][:400])
+    evidence = f"The parallel sizes need {need} GPUs on this host, and it shows {have}: {which}."
+    yield Finding("too-few-gpus", "error", evidence, fix)
 
 
 def _needed(s: Situation) -> int:
@@ -141,7 +144,8 @@ def _meant(value: str, s: Situation) -> str:
     usable = [entry.spelling or entry.text for entry in entries if not entry.problem]
     if len(usable) >= _needed(s):
         return assignment(VARIABLE, ",".join(usable))
-    return f"A container numbers its own GPUs from 0. To show them all: unset {VARIABLE}"
+    hint = "A container numbers its own GPUs from 0. " * (len(usable) < len(entries))
+    return f"{hint}To show every GPU: unset {VARIABLE}"
 
 
 CHECKS = (visible_devices, device_ids, enough)

@@ -123,6 +123,7 @@ def islands(s: Situation) -> Iterator[Finding]:
         if group.nvlink_full_mesh is not False or all(len(island) == 1 for island in found):
             continue
         drawn = " ".join(str([group.gpus[at].index for at in island]) for island in found)
+        shape = f"its islands are {drawn}" if len(found) > 1 else "some are joined only through others"
         fix = "--disable-custom-all-reduce" if s.plan_for(group).peer_memory else _HANDLED
         width = len(found[0])
         in_order = [at for island in found for at in island] == list(range(len(group.gpus)))
@@ -132,7 +133,7 @@ def islands(s: Situation) -> Iterator[Finding]:
         yield Finding(
             "nvlink-islands",
             "info",
-            f"NVLink does not join every pair of the group; its islands are {drawn}. "
+            f"NVLink does not join every pair of the group; {shape}. "
             "FlashInfer's fused all-reduce fails or is slow on such wiring.",
             fix,
         )

@@ -1,0 +1,41 @@
+"""Words that vLLM's parser will refuse: misspelt flags, and those of an older release."""
+
+import difflib
+from collections.abc import Iterator
+
+from vllm_overlay import VLLM_VERSION
+from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.flags import spellings
+from vllm_overlay.preflight.situation import Situation
+
+_SUCCESSORS = {
+    "--task": "--runner",
+    "--enable-reasoning": "--reasoning-parser",
+    "--guided-decoding-backend": "--structured-outputs-config.backend",
+    "--rope-scaling": "--hf-overrides",
+    "--speculative-model": "--speculative-config",
+    "--num-speculative-tokens": "--speculative-config",
+    "--worker-use-ray": "--distributed-executor-backend ray",
+    "--cuda-graph-sizes": "--cudagraph-capture-sizes",
+}
+_MOST = 20
+
+
+def unrecognised(s: Situation) -> Iterator[Finding]:
+    """At start-up vLLM's own parser has the last word, as a plugin may have given it more flags."""
+    words, severity = s.arguments.unrecognised, error_if(not s.starting)
+    # A flag's value may be a secret, so it is not repeated.
+    flags = list(dict.fromkeys(word.partition("=")[0][:100] for word in words if word.startswith("-")))
+    for flag in flags[:_MOST]:
+        yield Finding("flag-unknown", severity, f"vLLM {VLLM_VERSION} has no flag {flag}.", _fix(flag))
+    if words and not flags:
+        evidence = f"The word {words[0][:100]!r} is neither the model nor the value of a flag."
+        fix = "Leave it out. A switch takes no value, and JSON needs single quotes round it."
+        yield Finding("flag-unknown", severity, evidence, fix)
+
+
+def _fix(flag: str) -> str:
+    if flag in _SUCCESSORS:
+        return f"Leave it out. Its work is now done by: {_SUCCESSORS[flag]}"
+    near = difflib.get_close_matches(flag, sorted(spellings()), 1, 0.85)
+    return f"Leave it out, unless you meant: {near[0]}" if near else "Leave it out."

@@ -1,0 +1,77 @@
+"""Sorts the words of a `vllm serve` command as vLLM's parser would, from a table of its flags."""
+
+import argparse
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.preflight.wording import listed
+
+
+class Given(NamedTuple):
+    flag: str
+    """As the user spelt it."""
+    value: Any
+
+
+class _Record(argparse.Action):
+    """`const` holds a switch's spellings for off, or the values that are allowed."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if self.nargs == 0:
+            values = flag not in self.const
+        elif self.const and values not in self.const:
+            raise OverlayError(f"{flag} is {values[:40]!r}. Give {listed(self.const, 'or')}.")
+        setattr(namespace, self.dest, Given(str(flag), values))
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        message = re.sub(r"^argument ([^:/]+)\S*: expected .*", r"\1 needs a value", message)
+        message = re.sub(r"(?s)=.* could match", " could match", message)  # The value may be a secret.
+        raise OverlayError(f"{message[:400]}. `vllm serve --help=all` lists the flags.")
+
+
+def sort_words(words: Sequence[str]) -> tuple[dict[str, Given], list[str]]:
+    """The flags that were given, by their names in vLLM, and the words that it would refuse."""
+    namespace, left_over = _parser().parse_known_args(list(_plain(words)))
+    given = vars(namespace)
+    if (model := given.pop("model_tag")) is not None:
+        given["model"] = Given("MODEL", model)
+    return given, left_over
+
+
+def spellings() -> frozenset[str]:
+    return frozenset(_parser()._option_string_actions)
+
+
+@cache
+def _parser() -> _Parser:
+    parser = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    parser.add_argument("model_tag", nargs="?", default=None)
+    for line in Path(__file__).with_name("serve_flags.txt").read_text().splitlines():
+        if not line.startswith("#"):
+            names, (count,), more = (part.split() for part in line.split(";"))
+            nargs: Any = {"0": 0, "1": None}.get(count, count)
+            action = parser.add_argument(*names, *(more if nargs == 0 else ()), action=_Record, nargs=nargs)
+            action.const = more
+    return parser
+
+
+def _plain(words: Sequence[str]) -> Iterator[str]:
+    """Undoes vLLM's additions to argparse: underscores, -O3, and --flag.key VALUE."""
+    remaining = iter(words)
+    for word in remaining:
+        flag, equals, value = word.partition("=")
+        if word.startswith("-O"):
+            yield f"--optimization-level={word[2:].removeprefix('=') or next(remaining, '')}"
+        elif re.match(r"--?[a-z][\w-]*\.", flag):
+            # One piece of a whole that is not put together here.
+            yield from (flag.partition(".")[0].replace("_", "-"), "")
+            if not equals:
+                next(remaining, None)
+        else:
+            yield flag.replace("_", "-") + equals + value if word.startswith("--") else word

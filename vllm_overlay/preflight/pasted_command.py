@@ -1,0 +1,40 @@
+"""Finds the variables and vLLM's arguments in what follows `doctor --`, which may be a whole command."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from itertools import takewhile
+
+from vllm_overlay.errors import OverlayError
+
+_ASSIGNMENT = re.compile("[A-Z][A-Z0-9_]*=")
+_PROGRAM = re.compile(r"(.*/)?vllm(-overlay|_overlay|\.entrypoints\.cli\.main)?")
+_OLD_MODULE = "vllm.entrypoints.openai.api_server"
+
+
+def split_command(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """Whatever launches the server, such as `env` or `uv run`, is passed over."""
+    words = _unquoted(words)
+    if {"docker", "podman", "nerdctl"} & set(words[:2]) and "run" in words[:4]:
+        raise OverlayError(
+            "a container has its own GPUs and variables. Run `vllm-overlay doctor` in it, "
+            "or after -- give only its variables, as NAME=value, and the words after the image's name."
+        )
+    start = len(list(takewhile(_ASSIGNMENT.match, words)))
+    start += words[start : start + 1] == ["serve"]
+    for at, word in enumerate(words):
+        if word == _OLD_MODULE or (word == "serve" and at and _PROGRAM.fullmatch(words[at - 1])):
+            start = at + 1
+            break
+    assignments = filter(_ASSIGNMENT.match, words[:start])
+    return dict(word.split("=", 1) for word in assignments), words[start:]
+
+
+def _unquoted(words: Sequence[str]) -> list[str]:
+    """A command may come as one word. So may a model's folder that has a space in its name."""
+    if len(words) != 1 or not re.search(r"\sserve\s|(^|\s)--?[a-z].*\s|\s--?[a-z]", words[0]):
+        return list(words)
+    try:
+        return shlex.split(re.sub(r"\\\r?\n", " ", words[0]))
+    except ValueError as error:
+        raise OverlayError(f"the command after -- cannot be split into words: {error}.") from None
