@@ -232,5 +232,9 @@ def test_the_matrix_without_nvlink_does_not_deny_it():
     assert read(f"{pcie}$ nvidia-smi topo -m\n{topo(PAIRS)}").machine.links == PAIRS.links
 
 
+def test_options_that_cannot_be_read_are_not_taken_for_none():
+    assert read(topo(PAIRS) + 'RegistryDwords=3D"ForceP2P=3D17"').machine.p2p_forced is None
+
+
 def test_a_collect_env_that_found_nothing_is_an_unknown_machine():
     assert read("GPU models and configuration : Could not collect\n").machine == Machine()

@@ -97,6 +97,8 @@ BUG_REPORT = """### Your current environment
 It hangs on GPU0 and GPU1. GPU0 OK, GPU1 not. I tried NCCL_SHM_DISABLE=yes too.
 NCCL_IB_DISABLE=true did not help.
 torch.OutOfMemoryError: GPU 0: out of memory
+GPU0   GPU1
+20 GB  3 GB
 """
 
 EDITS = {
@@ -118,6 +120,9 @@ EDITS = {
     "curly quotes": lambda text: re.sub(r'"(.*?)"', "\u201c\\1\u201d", text),
     "bug report": BUG_REPORT.format,
     "JSON string": lambda text: json.dumps({"body": text}),
+    "wrapped by a terminal": lambda text: re.sub(r"(?m)^(RegistryDwords.{66})(?=.)", "\\1\n", text),
+    "syslog": lambda text: text.replace("\t", "#011").replace("\x1b", "#033"),
+    "WordPad": lambda text: "{\\rtf1\\ansi " + text.replace("\t", "\\tab ").replace("\n", "\\par\n") + "}",
     "cut-off legend": lambda text: re.sub(r"(?s)(Legend:.{20}).*", r"\1", text),
     "twice": lambda text: f"{text}\n{text}",
 }

@@ -7,6 +7,7 @@ Dwords = tuple[tuple[str, str], ...]
 _OPTION = re.compile(
     r"""RegistryDwords(PerDevice)?"?[ \t]*+[:=][ \t]*+(["']*+)((?:[\w=;:.,]|(?<=[;,]) ){0,4096}+)(["']?)""",
 )
+_WRAPPED = re.compile(r'RegistryDwords\w{0,9}+[:=] ?"[\w=;:.,\n]{1,4096}+"')
 _PAIR = re.compile(r"\b(\w++)=([\w:.]+)")
 
 
@@ -14,10 +15,11 @@ def read_dwords(text: str) -> Dwords | None:
     """None where the text does not show the option, or breaks off before it shows anything that matters."""
     pairs: dict[tuple[str, str], None] = {}
     whole = False
+    text = _WRAPPED.sub(lambda option: option[0].replace("\n", ""), text)
     for per_device, opening, value, closing in dict.fromkeys(_OPTION.findall(text)):
         found = [pair for pair in _PAIR.findall(value) if pair[0].lower() != "pci"]
         pairs |= dict.fromkeys(found)
-        closed = closing or (len(opening) > 1 and not value) or (found and not opening)
+        closed = (closing if opening else found) if value else len(opening) > 1
         whole = whole or bool(closed and not per_device)
     return tuple(pairs) if whole or forcing_dwords(tuple(pairs)) else None
 

@@ -45,10 +45,12 @@ def read_matrices(text: str) -> list[Machine]:
     machines, previous_end = [], 0
     reads_and_writes: dict[str, Machine] = {}
     for table in _tables(text):
-        labels, cells = _square(table, text)
         command = _COMMAND.findall(text, max(previous_end, table.start - _REACH), table.start)
         option = command[-1] if command else ""
         previous_end = table.end
+        if not option and _is_caption(table, text):
+            continue
+        labels, cells = _square(table, text)
         words = {cell for row in cells for cell in row} - {"X", "N/A"}
         if all(re.fullmatch(_LINK, word) for word in words):
             machine = _topology(table, labels, cells, text)
@@ -108,6 +110,12 @@ def _is_header(run: re.Match[str], labels: list[int], text: str) -> bool:
     begins_line = not text[max(0, run.start() - 80) : run.start()].rpartition("\n")[2].strip(" \t|")
     ends_line = run.end() == len(text) or "\n" in run[1][len(run[1].rstrip()) :]
     return len(labels) > 1 and begins_line and ends_line and "," not in run[1]
+
+
+def _is_caption(table: _Table, text: str) -> bool:
+    """A line of labels alone, with prose and no row after it, heads a drawing or a table of the writer's."""
+    after = text[table.end : table.end + _REACH]
+    return not (table.rows or _MORE_COLUMNS.match(after)) and len(after.split()) > 1
 
 
 def _square(table: _Table, text: str) -> tuple[list[int], list[list[str]]]:

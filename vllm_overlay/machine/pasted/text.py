@@ -19,7 +19,7 @@ _MARKS = (
 _NOT_TEXT = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"%PDF", b"PK\x03\x04", b"\x1f\x8b", b"\xfd7zXZ")
 # The escape character itself is often lost, or shown in some other way.
 _COLOUR = re.compile(
-    r"\x1b\[[0-9;?]{0,32}[A-Za-z]|(?:\^\[|\\e|\\033|\\x1[bB]|\\u001[bB]|ESC|[\ufffd\u241b\u2190?])?\[[0-9;]{1,32}m"
+    r"\x1b\[[0-9;?]{0,32}[A-Za-z]|(?:\^\[|\\e|[\\#]033|\\x1[bB]|\\u001[bB]|ESC|[\ufffd\u241b\u2190?])?\[[0-9;]{1,32}m"
 )
 _INVISIBLE = re.compile("[\0\x1a\x1b\xad\u200b-\u200f\u2060\ufeff]")
 # Spaces of other widths, and the full-width forms of ASCII.
@@ -43,7 +43,10 @@ def decode(data: bytes) -> str:
 
 
 def without_markup(text: str) -> str:
-    """Drops Markdown, HTML and the escapes of a JSON string."""
+    """Drops Markdown, HTML, RTF's tabs and line ends, and the escapes of a JSON string or of syslog."""
+    if text.startswith("\n{\\rtf"):
+        text = re.sub(r"\\(?:par|line)\b\s?|\\\n", "\n", re.sub(r"\\tab\b ?", "\t", text))
+    text = text.replace("#011", "\t")
     text = text.replace("\\r", "").replace("\\n", "\n").replace("\\t", "\t")
     text = _OTHER_TAG.sub(" ", _BREAK_TAG.sub("\n", text))
     text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text).replace("\xa0", " ")
