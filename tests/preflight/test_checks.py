@@ -195,6 +195,7 @@ CASES = {
         (FORCED, "-tp 2", {}, "warning", "ForceP2P=17"),
         (make_machine(2, p2p=True, name="NVIDIA GeForce RTX 4090"), "-tp 2", {}, "warning", "GeForce"),
         (make_machine(2, islands=[(0, 1)], name="NVIDIA GeForce RTX 3090"), "-tp 2", {}, None, ""),
+        (FORCED, "-tp 2", {"VLLM_OVERLAY_ALLREDUCE": "peer"}, "warning", "unset VLLM_OVERLAY_ALLREDUCE"),
         (FORCED, "", {}, None, ""),
     ],
     "p2p-disabled": [

@@ -15,6 +15,8 @@ MESH = ("upstream", True, ["NVLink joins every pair of GPUs"])
 NO_MESH = ("host", False, ["not every pair of GPUs has NVLink"])
 NO_PEERS = ("host", False, ["not every pair of GPUs has peer access"])
 UNKNOWN_WIRING = ("host", False, ["the GPUs' wiring is unknown"])
+DANGER = "which can corrupt data: VLLM_OVERLAY_ALLREDUCE=peer uses it anyway"
+FORCED = ("host", False, [*NO_MESH[2], f"the driver's options force peer access, {DANGER}"])
 TURING = ("nccl", False, [*NO_MESH[2], "GPU 0 has compute capability 7.5, and our kernels need 8.0"])
 
 # With every GPU in one group. A report that shows no GPU has no plan.
@@ -157,7 +159,7 @@ CASES = {
         "vllm serve Qwen3.5-35B-A3B-NVFP4 -tp 2 --max-model-len 16384 --gpu-memory-utilization 0.88 "
         """--speculative-config '{"method":"mtp","num_speculative_tokens":6}' --language-model-only """
         "--enable-sleep-mode --no-enable-prefix-caching",
-        NO_MESH,
+        FORCED,
         {"p2p-patched-driver": "warning", "p2p-unproved": "info"},
     ),
 }

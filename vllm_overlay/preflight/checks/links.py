@@ -75,14 +75,17 @@ def patched_driver(s: Situation) -> Iterator[Finding]:
         sign = f"The driver's options force peer access{f' ({keys})' if keys else ''}."
     else:
         sign = "GeForce cards claim peer access without NVLink, which takes a patched driver."
-    avoided = bool(s.groups) and not _maps_peers(s)
+    if s.settings.allreduce == "peer":
+        fix = "You asked for peer access all the same. To avoid it: unset VLLM_OVERLAY_ALLREDUCE"
+    elif s.groups and not _maps_peers(s):
+        fix = "The plan avoids that path. To keep NCCL off it too: NCCL_P2P_DISABLE=1"
+    else:
+        fix = "--disable-custom-all-reduce"
     yield Finding(
         "p2p-patched-driver",
         "warning",
         f"{sign} It can pass every test, and still corrupt replies or fault under vLLM's custom all-reduce.",
-        "The plan avoids that path. To keep NCCL off it too: NCCL_P2P_DISABLE=1"
-        if avoided
-        else "--disable-custom-all-reduce",
+        fix,
     )
 
 
