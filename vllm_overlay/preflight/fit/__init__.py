@@ -1,0 +1,1 @@
+"""Whether a model fits in memory: arithmetic on the sizes that integration/fit reads from vLLM."""

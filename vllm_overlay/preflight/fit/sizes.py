@@ -1,0 +1,96 @@
+"""What the fit is worked out from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+
+class UnknownModel(Exception):
+    """A model that cannot be sized. The message says why."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One GPU's part of a pipeline stage."""
+
+    weight_bytes: int
+    """Before any are offloaded."""
+    kv_bytes: Callable[[int], int]
+    """The KV cache that one sequence of this many tokens takes."""
+    block_bytes: int = 0
+    """One block of the KV cache. vLLM keeps one back."""
+    offloadable: tuple[int, ...] = ()
+    """The bytes of each weight that --cpu-offload-gb may take, in the order that it takes them."""
+    prefetched_bytes: int = 0
+    """What --offload-group-size keeps on the host."""
+    releasable_bytes: int = 0
+    """Weights that vLLM may find, once they are loaded, to be a copy of others, or may shrink."""
+    buffer_bytes: int = 0
+    """Rotary tables, and the workspaces of attention and of prefetching."""
+    layers: int = 0
+    linear_width: int = 0
+    """The values that one token has in the widest linear layer's output."""
+    expert_width: int = 0
+    """The values that one token has in the experts' workspace."""
+    latent_context_values: int = 0
+    """The keys and values that MLA expands at once from its cache."""
+    samples: bool = True
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A model under one set of flags, with vLLM's defaults filled in."""
+
+    architecture: str
+    stages: tuple[Stage, ...]
+    length: int
+    length_source: Literal["user", "model", "auto"]
+    length_limit: int
+    """The longest that the model itself allows."""
+    hidden_size: int
+    vocab_size: int
+    value_bytes: int
+    batch_tokens: int
+    batch_sequences: int
+    graph_sizes: tuple[int, ...] = ()
+    """The tokens in each CUDA graph that is captured."""
+    tensor_parallel: int = 1
+    replicas: int = 1
+    hosts: int = 1
+    utilization: float = 1.0
+    measured_cache: bool = True
+    """Whether vLLM sizes the cache after warm-up (its extensible cache) or from a profile."""
+    fixed_cache_bytes: int | None = None
+    fixed_cache_blocks: int | None = None
+    quantized_cache: bool = False
+    offload_limit: int = 0
+    pins: bool = True
+    notes: tuple[str, ...] = ()
+
+    @property
+    def gpu_count(self) -> int:
+        return self.replicas * len(self.stages) * self.tensor_parallel
+
+    def stage_of(self, rank: int) -> Stage:
+        return self.stages[rank // self.tensor_parallel % len(self.stages)]
+
+
+@dataclass(frozen=True)
+class Card:
+    memory_bytes: int
+    """As nvidia-smi shows it."""
+    used_bytes: int = 0
+    """By other processes."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cards: tuple[Card, ...]
+    """In rank order. Any further rank is given an empty card like the smallest."""
+    host_bytes: int | None = None
+    host_limited_by_cgroup: bool = False
+
+    def card_of(self, rank: int) -> Card:
+        if rank < len(self.cards):
+            return self.cards[rank]
+        return Card(min(card.memory_bytes for card in self.cards))
