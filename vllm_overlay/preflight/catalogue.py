@@ -5,6 +5,8 @@ docs/findings.md is made from this: `python -m vllm_overlay.preflight.catalogue 
 
 from typing import NamedTuple
 
+from vllm_overlay.preflight.fit import kinds as fit
+
 
 class Kind(NamedTuple):
     severities: str
@@ -155,6 +157,7 @@ SECTIONS: dict[str, dict[str, Kind]] = {
             "There is no `--max-model-len`. `vllm-overlay fit` says how much context fits.",
         ),
     },
+    "Fit, at the start of the server": {name: Kind(*row) for name, row in fit.SECTION.items()},
     "The checks themselves": {
         "facts-unknown": Kind("info", "What a report does not show, and so was not checked."),
         "check-failed": Kind("warning", "A check broke. That never stops a server."),
