@@ -269,6 +269,8 @@ CASES = {
     "page-cache-in-gpu": [
         (held(40, memory_numa_node=1, page_cache_bytes=40 * GIB), "", {}, "warning", "vllm-overlay reclaim"),
         (host(make_machine(1, name="NVIDIA GB10"), page_cache_bytes=9 * GIB), "", {}, "warning", "9.0 GiB"),
+        (make_machine(1, memory_numa_node=1, used_bytes=None), "", {}, "info", "vllm-overlay reclaim"),
+        (held(40, memory_numa_node=1), "", {}, None, ""),
         (host(PCIE, page_cache_bytes=9 * GIB), "", {}, None, ""),
     ],
     "variable-rejected": [

@@ -48,7 +48,7 @@ def unowned(s: Situation) -> Iterator[Finding]:
     )
     fix = "Find who has it open, on the host: sudo fuser -v /dev/nvidia*"
     if any(_may_hold_files(gpu) and gpu.page_cache_bytes is None for gpu in lost):
-        causes = "Linux can keep cached files in this GPU's memory, and that is the likely cause."
+        causes = "Linux can keep its page cache in this GPU's memory, and that is the likely cause."
         fix = _reclaim(s)
     elif all(gpu.drives_display for gpu in lost) or s.machine.host.wsl:
         causes = "The desktop, or another container, may hold it."
@@ -67,7 +67,7 @@ def page_cache(s: Situation) -> Iterator[Finding]:
         amounts = listed(f"{size(count)} of GPU {gpu.index}" for gpu, count in large.items())
         evidence = f"Cached files take {amounts}. No process owns this page cache, and it outlives a crash."
         yield Finding("page-cache-in-gpu", "warning", evidence, _reclaim(s))
-    elif unknown := [gpu for gpu, count in cached.items() if count is None]:
+    elif unknown := [gpu for gpu, count in cached.items() if count is None and gpu.used_bytes is None]:
         evidence = (
             f"Linux can put its page cache in the memory of {named(unknown)}, where no process owns it."
         )
