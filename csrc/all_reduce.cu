@@ -1,67 +1,44 @@
-// All-reduce. A block has one warp for each rank, and the blocks stride over a tensor of any size.
-// Both kernels give the same bits.
-#include "mailbox.cuh"
-#include "numbers.cuh"
+// All-reduce. A block is one team, and the blocks stride over the tensor.
+#include "reduce.cuh"
 
 struct AllReduce {
+  Call call;
   Vector* input;
   Vector* output;
   u64 bytes;
-  u32 call;
+  u32 island, counterparts;  // sets of ranks: this one's island, and those with its place in theirs
 };
 
-// Every warp brings one rank's Vectors, and all get the sums.
+// For islands of one size. Each rank sums its share of its island's tensors, swaps that with its counterparts,
+// and hands the total out. An island's sum is rounded before it crosses, so the bits differ from other paths'.
 template <class Format>
-__device__ Vector sum_over_warps(Vector part, int ranks) {
-  __shared__ Vector parts[kMaxRanks][32];
-  __syncthreads();  // the previous sums have been read
-  parts[threadIdx.y][threadIdx.x] = part;
-  __syncthreads();
-  return sum_in_rank_order<Format>(parts, ranks, threadIdx.x);
-}
-
-// Calls step(index, length, live) for this block's messages over `vectors` Vectors. A live lane has Vector `index`.
-template <class Step>
-__device__ void for_each_message(u64 vectors, Step step) {
-  for (u64 first = blockIdx.x * kPayload; first < vectors; first += gridDim.x * kPayload) {
-    const int length = int(min(vectors - first, u64(kPayload)));
-    step(first + threadIdx.x - 1, length, threadIdx.x >= 1 && int(threadIdx.x) <= length);
-  }
-}
-
-// One trip: every rank sends everything to every other.
-template <class Format>
-__device__ void one_shot(const Group& group, const AllReduce& job) {
-  const Span input = {job.input, job.bytes}, output = {job.output, job.bytes};
+__device__ void islands(const Group& group, const AllReduce& job, Parts parts, Span input, Span output) {
   const int peer = threadIdx.y;
+  auto place_in = [&](u32 ranks) { return ranks >> peer & 1 ? __popc(ranks & ((1u << peer) - 1)) : -1; };
+  const int near = place_in(job.island), far = place_in(job.counterparts);
+  const u32 share = input.share(__popc(job.island));
   Channel channel(group, peer, job.call);
-  for_each_message(input.vectors(), [&](u64 index, int length, bool live) {
-    const Vector part = channel.exchange(live ? input.load(index) : Vector{}, length);
-    const Vector sum = sum_over_warps<Format>(part, group.size);
-    if (live && peer == group.rank) output.store(index, sum);
+  Turns::across_blocks().take(share, [&](u32 offset, int length, bool live) {
+    const u32 index = near * share + offset;
+    Vector value = {};
+    if (near >= 0) value = channel.exchange(live ? input.load(index) : Vector{}, length);
+    value = sum_over_warps<Format>(parts, value, near, __popc(job.island), far >= 0);
+    if (far >= 0) value = channel.exchange(value, length);
+    value = sum_over_warps<Format>(parts, value, far, __popc(job.counterparts), near >= 0);
+    if (near >= 0) value = channel.exchange(value, length);
+    if (near >= 0 && live) output.store(index, value);
   });
 }
 
-// Two trips and 2/N of the traffic: each rank sums one Nth of the tensor and hands the sums out.
-template <class Format>
-__device__ void two_shot(const Group& group, const AllReduce& job) {
-  const Span input = {job.input, job.bytes}, output = {job.output, job.bytes};
-  const int peer = threadIdx.y;
-  const u64 share = (input.vectors() + group.size - 1) / group.size;
-  Channel channel(group, peer, job.call);
-  for_each_message(share, [&](u64 offset, int length, bool live) {
-    const u64 index = peer * share + offset;
-    const Vector part = channel.exchange(live ? input.load(index) : Vector{}, length);
-    const Vector sum = channel.exchange(sum_over_warps<Format>(part, group.size), length);
-    if (live) output.store(index, sum);
-  });
-}
-
-#define KERNEL(name, Format)                                                       \
-  extern "C" __global__ void __launch_bounds__(32 * kMaxRanks, 4)                  \
-      name##_##Format(const __grid_constant__ Group group, const AllReduce job) {  \
-    await_predecessor();                                                           \
-    name<Format>(group, job);                                                      \
+#define KERNEL_OF(name, Format, ...)                                                            \
+  extern "C" __global__ void __launch_bounds__(32 * kMaxRanks, 4)                               \
+      name##_##Format(const __grid_constant__ Group group, const AllReduce job) {               \
+    __shared__ Vector parts[kMaxRanks][32];                                                     \
+    await_predecessor();                                                                        \
+    name<Format>(group, __VA_ARGS__, parts, {job.input, job.bytes}, {job.output, job.bytes});   \
   }
-#define BOTH_KERNELS(Format) KERNEL(one_shot, Format) KERNEL(two_shot, Format)
-FOR_EACH_FORMAT(BOTH_KERNELS)
+#define KERNEL(Format)                                              \
+  KERNEL_OF(one_shot, Format, job.call, Turns::across_blocks())     \
+  KERNEL_OF(two_shot, Format, job.call, Turns::across_blocks())     \
+  KERNEL_OF(islands, Format, job)
+FOR_EACH_FORMAT(KERNEL)

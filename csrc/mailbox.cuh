@@ -1,8 +1,8 @@
 // The mailbox protocol: how one warp swaps up to 31 Vectors with the matching warp of another rank.
 // vllm_overlay/kernels/layout.py mirrors the constants and structures.
 //
-// Each rank has an inbox that all ranks can write. Block b of one rank talks to block b of another through
-// two slots in each one's inbox, used in turn. Every slot has one writer and one reader.
+// A block is one or more teams, and a team has one warp for each rank. Team t of one rank talks to team t of
+// another through two slots in each one's inbox, used in turn. Every slot has one writer and one reader.
 //
 // Arrival. Only an aligned 8-byte word is assumed to arrive whole, and in no order. So the lowest bit of
 // every word is a tag, which flips each time that word is written, and the reader waits for every tag. The
@@ -19,6 +19,7 @@
 #include "ptx.cuh"
 
 constexpr int kMaxRanks = 8;
+constexpr int kMaxWarps = 32;   // in a block
 constexpr int kPayload = 31;    // Vectors in a message: every lane but the header
 constexpr int kSlots = 2;
 constexpr int kLineLanes = 4;   // whole 64-byte lines are written, which the host takes without reading first
@@ -41,20 +42,26 @@ struct Control {
   u64 faults[kMaxRanks][kMaxRanks];   // [who gave up][on whom]
 };
 
+// An inbox is [team][sender][slot][lane], in host memory or in its reader's GPU, pair by pair.
 struct Group {
-  Vector* inboxes[kMaxRanks];   // each [block][sender][slot][lane]
+  Vector* outboxes[kMaxRanks];  // the inbox in which that rank gets this one's messages
+  Vector* inboxes[kMaxRanks];   // the inbox in which this rank gets that one's
   Control* control;
-  u32* counts;                  // this rank's own, [block][peer][lane]
+  u32* counts;                  // this rank's own, [team][peer][lane]
   int rank, size;
+};
+
+struct Call {
+  u32 stamp;  // describes the collective: ranks that disagree about it stop rather than add unrelated numbers
+  u32 pause;  // cycles from sending to the first poll: one that comes too early costs a whole trip to the host
 };
 
 // A whole warp makes one Channel and calls it together.
 class Channel {
  public:
-  // `call` describes the collective. Ranks that disagree about it stop rather than add unrelated numbers.
-  __device__ Channel(const Group& group, int peer, u32 call)
-      : group_(group), peer_(peer), call_(call), lane_(threadIdx.x),
-        count_(group.counts + (blockIdx.x * group.size + peer) * 32 + lane_), sent_(*count_) {}
+  __device__ Channel(const Group& group, int peer, Call call)
+      : group_(group), peer_(peer), call_(call), lane_(threadIdx.x), team_(blockIdx.x * blockDim.z + threadIdx.z),
+        count_(group.counts + (team_ * group.size + peer) * 32 + lane_), sent_(*count_) {}
 
   __device__ ~Channel() {
     if (peer_ != group_.rank) *count_ = sent_;
@@ -63,17 +70,18 @@ class Channel {
   // Lanes 1 to `length` give a Vector and get the peer's. Once the group has stopped they get zeros.
   __device__ Vector exchange(Vector mine, int length) {
     if (peer_ == group_.rank) return mine;
-    if (stopped_) return {};
+    if (stopped_ || length == 0) return {};
     const bool used = lane_ / kLineLanes <= length / kLineLanes;
     const u64 tag = ~sent_ / kSlots & 1;  // inboxes start as zeros, so the first tag is 1
-    const u32 stamp = (call_ + sent_) << 1;
+    const u32 stamp = (call_.stamp + sent_) << 1;
 
     const u64 lows = __ballot_sync(kAllLanes, mine.low & 1), highs = __ballot_sync(kAllLanes, mine.high & 1);
     if (lane_ == 0) mine = {lows << 32 | stamp, highs << 32};
-    if (used) store_system(slot(peer_, group_.rank), with_lowest_bits(mine, tag, tag));
+    if (used) store_system(slot(group_.outboxes[peer_], group_.rank), with_lowest_bits(mine, tag, tag));
+    spin(call_.pause);
 
     Vector theirs = {};
-    Fault fault = await(used ? slot(group_.rank, peer_) : nullptr, tag, theirs);
+    Fault fault = await(used ? slot(group_.inboxes[peer_], peer_) : nullptr, tag, theirs);
     sent_ += used;
     if (!fault && __any_sync(kAllLanes, lane_ == 0 && (u32(theirs.low) & ~1u) != stamp)) fault = kOtherCall;
     if (fault) {
@@ -94,8 +102,8 @@ class Channel {
     return {(value.low & ~1ull) | low, (value.high & ~1ull) | high};
   }
 
-  __device__ Vector* slot(int reader, int writer) const {
-    return group_.inboxes[reader] + ((blockIdx.x * group_.size + writer) * kSlots + sent_ % kSlots) * 32 + lane_;
+  __device__ Vector* slot(Vector* inbox, int writer) const {
+    return inbox + ((team_ * group_.size + writer) * kSlots + sent_ % kSlots) * 32 + lane_;
   }
 
   // Polls until every lane that has a slot has seen both its tags. A lane that has stops polling.
@@ -152,8 +160,8 @@ class Channel {
 
   const Group& group_;
   const int peer_;
-  const u32 call_;
-  const int lane_;
+  const Call call_;
+  const int lane_, team_;
   u32* const count_;
   u32 sent_;
   bool stopped_ = false;

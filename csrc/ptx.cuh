@@ -35,7 +35,15 @@ __device__ inline void store_system(u64* to, u64 value) {
 
 __device__ inline void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
-__device__ inline void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" :: "l"(from)); }
+__device__ inline void spin(u32 cycles) {
+  auto now = [] {
+    u32 clock;
+    asm volatile("mov.u32 %0, %%clock;" : "=r"(clock) :: "memory");
+    return clock;
+  };
+  if (cycles)
+    for (const u32 start = now(); now() - start < cycles;) {}
+}
 
 __device__ inline u64 nanoseconds() {
   u64 now;
@@ -62,14 +70,15 @@ __device__ inline float half_to_float(u16 bits) {
   return value;
 }
 
-__device__ inline u16 float_to_half(float value) {
-  u16 bits;
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+// Two at a time, which the GPU does far faster than one.
+__device__ inline u32 floats_to_halves(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
 }
 
-__device__ inline u16 float_to_bfloat(float value) {
-  u16 bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+__device__ inline u32 floats_to_bfloats(float low, float high) {
+  u32 bits;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
 }

@@ -22,6 +22,50 @@ def test_a_faster_nccl_gets_every_size(emulated_gpus):
         assert str(table) == "NCCL at every size" and not taken
 
 
+def test_a_restart_takes_the_same_routes_until_the_machine_or_the_file_changes(emulated_gpus, tmp_path):
+    def start(rival_takes, version):
+        tables, other = emulated_gpus.run(tuned.restarted, 2, tmp_path, rival_takes, version)
+        assert tables == other
+        return tables
+
+    first = start(0, "1")
+    assert str(first["all_reduce"]) == "NCCL at every size"
+    assert start(50, "1") == first
+    [file] = (tmp_path / "0/timings").iterdir()
+    assert start(50, "2")["all_reduce"] != first["all_reduce"]
+    file.write_bytes(file.read_bytes()[:-40])
+    assert start(50, "1")["all_reduce"] != first["all_reduce"]
+
+
+HOST_METHODS = {"one-shot", "two-shot", "copy"}
+PEER_METHODS = {"peer one-shot", "peer two-shot"}
+
+
+def test_islands_add_their_routes_to_the_race(rig):
+    for methods, _ in rig.run(tuned.with_islands, 4, None):
+        assert methods == HOST_METHODS | PEER_METHODS | {"peer islands"}
+
+
+def test_one_order_of_summing_rules_out_the_islands_sum(emulated_gpus):
+    for methods, _ in emulated_gpus.run(tuned.with_islands, 4, None, True):
+        assert methods == HOST_METHODS | PEER_METHODS
+
+
+@pytest.mark.parametrize(
+    ("check", "cause"),
+    [
+        ((tuned.with_islands, 4, 2), "rank 2 could not open"),
+        ((tuned.with_lost_peer_stores, 4), "could not get right"),
+    ],
+    ids=["a failed open", "lost stores"],
+)
+def test_peer_memory_that_fails_leaves_the_host_path(emulated_gpus, check, cause):
+    results = emulated_gpus.run(*check)
+    assert [methods for methods, _ in results] == [HOST_METHODS] * 4
+    [line] = [line for _, log in results for line in log]
+    assert line.startswith("All ranks go without mailboxes in peer memory") and cause in line
+
+
 def assert_all_went_without(results, cause):
     assert [result[:3] for result in results] == [(False, 0, True)] * len(results)
     [line] = [line for *_, log in results for line in log]
@@ -45,7 +89,7 @@ def test_a_failure_on_one_rank_frees_everything_on_all(emulated_gpus, function, 
         (
             "if (used) store_system",
             "if (used && group_.rank) store_system",
-            "Rank 0 did not answer within 5 s",
+            "did not answer within 5 s",
         ),
         (
             "(value.low & 1) == tag && (value.high & 1) == tag",

@@ -3,14 +3,18 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
-from tests.comm import values
+from tests.comm import soak, values
 from tests.support import emulator
 from tests.support.rigs import Rig
 from vllm_overlay.bench.ranks import RankFailed
 
 
-@pytest.mark.parametrize(("memory", "ranks"), [*(("host", n) for n in range(2, 9)), ("peer", 2), ("peer", 5)])
+@pytest.mark.parametrize(
+    ("memory", "ranks"),
+    [*(("host", n) for n in range(2, 9)), ("peer", 2), ("peer", 5), ("islands", 3), ("islands", 6)],
+)
 def test_all_ranks_get_the_same_right_bits(rig, memory, ranks):
     digests = rig.run(values.everything, ranks, memory)
     assert digests == [digests[0]] * ranks
@@ -42,8 +46,14 @@ def test_a_rank_can_be_a_cpu_so_nothing_leans_on_a_shared_cache(emulated_gpus):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("ranks", [2, 8])
-def test_a_long_chain_of_dependent_calls(real_gpus, ranks):
-    real_gpus.run(values.chain, ranks, 100_000 if real_gpus.mps else 200)
+def test_a_short_soak_across_the_counters_wrap(real_gpus, ranks):
+    count = 100_000 if real_gpus.mps or torch.cuda.device_count() >= ranks else 1000
+    assert real_gpus.run(soak.soak, ranks, count) == [(count, 0, True)] * ranks
+
+
+@pytest.mark.gpu
+def test_the_soak_sees_a_wrong_value(real_gpus):
+    assert real_gpus.run(soak.soak, 2, 1000, True) == [(1000, 1, True)] * 2
 
 
 @pytest.mark.gpu

@@ -2,7 +2,6 @@
 
 import os
 import threading
-import time
 from functools import partial
 from pathlib import Path
 
@@ -10,21 +9,25 @@ import torch
 import torch.distributed as dist
 
 from tests.comm.values import assert_sum, draw
-from vllm_overlay.comm import timing
-from vllm_overlay.comm.tuned import Options, TunedPath
+from tests.support.rigs import islands_of, shrink_start_up
+from vllm_overlay.comm import reference
+from vllm_overlay.comm.routes import Model
+from vllm_overlay.comm.tuning import Options, tune
 
 
-def start(rank, rival=None, qk_norm=False):
+def start(rank, rival=None, remembers=False, **more):
     if rank.small:
-        timing._SIZES, timing._BUDGET = (256, 2048), 600
-    return rank.vote.set_up(
-        "the host all-reduce", partial(TunedPath, Options(rank.device, range(8), 60, rival, qk_norm))
+        shrink_start_up()
+    rivals = {"all_reduce": rival} if rival else {}
+    options = Options(
+        rank.device, range(8), 60, Model(qk_widths=(64, 8)), rivals, remembers=remembers, **more
     )
+    return rank.vote.set_up("the host all-reduce", partial(tune, options))
 
 
 def awkward_tensors(rank):
     """Only the last rank's tensors are misaligned or transposed, and all must still take one route."""
-    path, odd = start(rank, qk_norm=True), rank.number == rank.size - 1
+    path, odd = start(rank), rank.number == rank.size - 1
     assert path, rank.vote.failures
     parts = draw(0, rank.size, 35, torch.float16)
     plain = parts[rank.number].view(5, 7).to(rank.device)
@@ -36,6 +39,23 @@ def awkward_tensors(rank):
             "a compiled graph relies on these strides"
         )
         assert_sum(result.flatten(), parts, tensor.stride())
+        whole = parts.view(rank.size, 5, 7)
+        for dim in (0, -1):
+            assert torch.equal(
+                path.all_gather(tensor, dim).cpu().view(torch.int16),
+                torch.cat(list(whole), dim).view(torch.int16),
+            )
+    cubes = torch.arange(rank.size * 54.0).view(rank.size, 3, 6, 3)
+    for dim in (0, 1, -1):
+        scattered = path.reduce_scatter(cubes[rank.number].to(rank.device), dim)
+        assert torch.equal(
+            scattered.cpu(), reference.all_reduce(list(cubes)).chunk(rank.size, dim)[rank.number]
+        )
+    assert path.all_gather(torch.tensor([rank.number], device=rank.device), 0).tolist() == list(
+        range(rank.size)
+    )
+    assert path.reduce_scatter(plain, 0) is None
+    assert path.add_norm(plain, plain, plain[0], 1e-6, False) is None
     assert path.all_reduce(plain[:0]).shape == (0, 7)
     assert path.all_reduce(plain.long()) is None
     assert path.qk_norm(plain, plain[0, :3], plain[0, :2], 1e-6) is None
@@ -43,9 +63,32 @@ def awkward_tensors(rank):
 
 def against_a_rival(rank, slow_on_rank_1):
     """A rival that takes no time, or a great deal on one rank alone."""
-    seconds = 0.05 if slow_on_rank_1 and rank.number == 1 else 0
-    path = start(rank, lambda *_: rank.fake.enqueue(partial(time.sleep, seconds)))
-    return path.table, path.all_reduce(torch.ones(8)) is not None
+    milliseconds = 50 if slow_on_rank_1 and rank.number == 1 else 0
+    path = start(rank, lambda *_: rank.fake.spend(milliseconds))
+    return path.tables["all_reduce"], path.all_reduce(torch.ones(8)) is not None
+
+
+def restarted(rank, cache, rival_takes, version):
+    os.environ["VLLM_OVERLAY_CACHE"] = str(cache / str(rank.number))
+    path = start(rank, lambda *_: rank.fake.spend(rival_takes), True, rival_version=version)
+    return path.tables
+
+
+def with_islands(rank, culprit, same_bits=False):
+    """Returns the all-reduce's methods, and what was logged."""
+    if rank.number == culprit:
+        rank.fake.failures["cudaIpcOpenMemHandle"] = 1
+    path = start(rank, islands=islands_of("islands", rank.size), same_bits=same_bits)
+    assert path.all_reduce(torch.ones(8, device=rank.device)).tolist() == [rank.size] * 8
+    return {name.partition("/")[0] for name in path.routes["all_reduce"]}, list(rank.log)
+
+
+def with_lost_peer_stores(rank):
+    """Rank 1 opens memory that nobody reads, as where a driver claims peer access and drops the writes."""
+    if rank.number == 1:
+        rank.fake.cudaIpcOpenMemHandle = lambda *_: rank.fake.cudaMalloc(2 << 20)
+        rank.fake.cudaIpcCloseMemHandle = rank.fake.cudaFree
+    return with_islands(rank, None)
 
 
 def with_a_failure(rank, culprit, function):

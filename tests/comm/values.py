@@ -7,7 +7,10 @@ import torch
 
 from vllm_overlay.comm import device as gpu
 from vllm_overlay.comm import reference
-from vllm_overlay.comm.mailboxes import FORMATS, METHODS
+from vllm_overlay.comm.launcher import FORMATS
+from vllm_overlay.comm.mailboxes import METHODS
+from vllm_overlay.comm.proof import Case
+from vllm_overlay.comm.routes import Model, mailbox_routes, staging_routes
 
 
 def draw(seed, ranks, count, dtype):
@@ -90,7 +93,7 @@ def qk_norms(rank, mailboxes):
         def norm(rows, weights=weights):
             results = [rows.new_empty(len(rows), len(weight), device=rank.device) for weight in weights]
             mailboxes.qk_norm(
-                rows.clone().to(rank.device), [w.to(rank.device) for w in weights], results, 1e-6
+                rows.clone().to(rank.device), *(w.to(rank.device) for w in weights), *results, 1e-6
             )
             return [result.cpu() for result in results]
 
@@ -102,43 +105,68 @@ def qk_norms(rank, mailboxes):
     mailboxes.control.check()
 
 
+def add_norms(rank, mailboxes):
+    """Both fused kernels, and the norm of a finished sum, give the same bits."""
+    cases = [(1, 3072), (3, 8), (5, 264)] + ([] if rank.small else [(300, 3072), (2, None)])
+    for seed, (tokens, width) in enumerate(cases):
+        dtype, gemma = list(FORMATS)[(seed + rank.size) % 3], seed % 2 == 1
+        width = width or mailboxes.launcher.widest_row // dtype.itemsize
+        generator = torch.Generator().manual_seed(seed)
+        *parts, residual = torch.randn(rank.size + 1, tokens, width, generator=generator).to(dtype)
+        weight, residual = torch.randn(width, generator=generator).to(dtype), None if seed == 2 else residual
+        exact, total = reference.add_norm(parts, residual, weight, 1e-5, gemma)
+        shared = [None if part is None else part.clone().to(rank.device) for part in (residual, weight)]
+        results = []
+        for trips in range(3):
+            source = (parts[rank.number] if trips else reference.all_reduce(parts)).clone().to(rank.device)
+            outputs = torch.empty_like(source), torch.empty_like(source)
+            mailboxes.add_norm(trips, source, *shared, *outputs, 1e-5, gemma)
+            results.append(outputs[0].cpu())
+            assert torch.equal(outputs[1].cpu(), total), (trips, tokens, width, dtype)
+        assert reference.count_beyond_rounding(results[0], exact, 1 if gemma else 2) == 0, (width, dtype)
+        assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
+    mailboxes.control.check()
+
+
+def pieces_and_copies(rank, mailboxes):
+    """All-gather, reduce-scatter, the islands' sum and the copy engines: eagerly, and in a graph."""
+    sizes, chunks = ((2, 5000), (1024,)) if rank.small else ((2, 100_002, 9_000_000), (64 << 10, 4 << 20))
+    mail = mailbox_routes(mailboxes)
+    routes = [
+        (collective, *named)
+        for collective in ("all_gather", "reduce_scatter")
+        for named in mail[collective].items()
+    ]
+    routes += [("all_reduce", name, route) for name, route in mail["all_reduce"].items() if "islands" in name]
+    copies = staging_routes(rank.staging, chunks)
+    routes += [(collective, *named) for collective, each in copies.items() for named in each.items()]
+    generator, delays = torch.Generator().manual_seed(0), random.Random(rank.number)
+    with gpu.side_stream(rank.device):
+        for number, (route, size) in enumerate((route, size) for route in routes for size in sizes):
+            case = Case(
+                mailboxes.launcher, *route, Model(dtype=list(FORMATS)[(number + rank.size) % 3]), size
+            )
+            with gpu.captured(case.launch) as graph:
+                for run in (case.launch, graph.replay):
+                    case.refill(generator)
+                    time.sleep(delays.choice([0, 0.003]))
+                    run()
+                    assert case.count_wrong() == 0, (str(case), size)
+    mailboxes.control.check()
+
+
 def everything(rank, memory):
     mailboxes = rank.mailboxes(memory)
     digest = sums_of_every_size(rank, mailboxes)
     graphs_of_mixed_sizes(rank, mailboxes, rounds=6 if rank.small else 40)
     qk_norms(rank, mailboxes)
+    add_norms(rank, mailboxes)
+    pieces_and_copies(rank, mailboxes)
     return digest
 
 
 def slot_reuse(rank, rounds, deadline):
     graphs_of_mixed_sizes(rank, rank.mailboxes(deadline=deadline), rounds)
-
-
-def chain(rank, links):
-    """Each sum feeds the next with no host between, so an early or stale read anywhere changes the last."""
-    mailboxes, script = rank.mailboxes(), random.Random(1)
-    start = torch.arange(12_288, dtype=torch.float32) % 251
-    values, sums = (start + rank.number).to(rank.device), torch.empty_like(start, device=rank.device)
-    calls = [(script.choice(METHODS), script.choice([4, 100, 1536, 12_288])) for _ in range(100)]
-
-    def launch():
-        for method, count in calls:
-            mailboxes.all_reduce(method, values[:count], sums[:count])
-            values[:count] = sums[:count] % 251 + rank.number
-
-    # Between calls rank r holds x + r, so a call takes x to (size * x + 0 + 1 + ...) mod 251.
-    after_graph = torch.arange(251).repeat(12_288, 1)
-    for _, count in calls:
-        after_graph[:count] = (after_graph[:count] * rank.size + sum(range(rank.size))) % 251
-    expected = start.long()
-    with gpu.side_stream(rank.device):
-        torch.remainder(values, 251) + 1  # loads these kernels before the capture
-        with gpu.captured(launch) as graph:
-            for _ in range(links // len(calls)):
-                graph.replay()
-                expected = after_graph[torch.arange(12_288), expected]
-    mailboxes.control.check()
-    assert torch.equal(values.cpu(), expected.float() + rank.number)
 
 
 def two_streams(rank):

@@ -9,8 +9,8 @@ import ctypes
 import mmap
 import os
 import struct
-import time
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -33,9 +33,11 @@ class FakeCuda:
 
     def __init__(self, gpu, emulator=None, failures=None, capability=(8, 6)):
         self.gpu, self.failures, self.capability = gpu, Counter(failures), capability
-        self.calls = Counter()
+        self.calls, self.launched = Counter(), Counter()
         self.allocated, self.opened, self.pinned = {}, {}, {}
         self._capture = None
+        self.milliseconds = 0
+        """The GPU's clock, which only `spend` moves. Every kernel takes one."""
         if emulator:
             self._emulator = ctypes.CDLL(str(emulator))
             self._emulator.seed(gpu)
@@ -66,13 +68,16 @@ class FakeCuda:
             current_stream=lambda *_: stream,
             stream=lambda _: contextlib.nullcontext(),
             CUDAGraph=lambda: _Graph(self),
-            Event=_Event,
+            Event=lambda *_, **__: _Event(self),
         )
         return self
 
     def enqueue(self, work):
         """Runs it now, or whenever the graph that is being captured is replayed."""
         work() if self._capture is None else self._capture.append(work)
+
+    def spend(self, milliseconds):
+        self.enqueue(lambda: setattr(self, "milliseconds", self.milliseconds + milliseconds))
 
     def _binding(self, name):
         success = runtime.cudaError_t.cudaSuccess if name.startswith("cuda") else driver.CUresult.CUDA_SUCCESS
@@ -99,7 +104,7 @@ class FakeCuda:
         return name.decode()
 
     def cuLaunchKernelEx(self, config, name, parameters, extra):
-        job = layout.QkNorm if name.startswith("qk_norm") else layout.AllReduce
+        job = next(job for kernel, (_, job) in layout.KERNELS.items() if name.startswith(kernel))
         addresses = (ctypes.c_void_p * 2).from_address(parameters)
         copies = [
             ctypes.byref(kind.from_buffer_copy(kind.from_address(address)))
@@ -107,13 +112,15 @@ class FakeCuda:
         ]
         launch = getattr(self._emulator, f"launch_{job.__name__}")
         launch.restype = ctypes.c_bool
-        arguments = (getattr(self._emulator, name), *copies, config.gridDimX, config.blockDimY)
+        arguments = (getattr(self._emulator, name), *copies, config.gridDimX, config.blockDimZ)
 
         def run():
             if not launch(*arguments):
                 raise RuntimeError("CUDA error: unspecified launch failure")
 
+        self.launched[name] += 1
         self.enqueue(run)
+        self.spend(1)
 
     def cudaHostRegister(self, address, size, flags):
         assert address % mmap.PAGESIZE == 0
@@ -141,8 +148,22 @@ class FakeCuda:
     def cudaMemcpy(self, target, source, size, kind):
         ctypes.memmove(target, source, size)
 
-    def cudaDeviceSynchronize(self):
-        pass
+    def cudaMemcpy2DAsync(self, target, target_pitch, source, source_pitch, width, rows, kind, stream):
+        assert width <= min(target_pitch, source_pitch)
+        for row in range(rows):
+            self.enqueue(
+                partial(ctypes.memmove, target + row * target_pitch, source + row * source_pitch, width)
+            )
+
+    def _nothing(self, *_):
+        """All work runs in the order of its calls, so streams and events have nothing to do."""
+
+    def _handle(self, flags):
+        return 1
+
+    cudaDeviceSynchronize = cudaEventRecord = cudaStreamWaitEvent = _nothing
+    cudaStreamDestroy = cudaEventDestroy = _nothing
+    cudaStreamCreateWithFlags = cudaEventCreateWithFlags = _handle
 
     def cudaIpcGetMemHandle(self, address):
         handle = runtime.cudaIpcMemHandle_t()
@@ -195,11 +216,11 @@ class _Graph:
 
 
 class _Event:
-    def __init__(self, enable_timing):
-        self.synchronize = lambda: None
+    def __init__(self, cuda):
+        self._cuda, self.synchronize = cuda, lambda: None
 
     def record(self):
-        self.time = time.monotonic()
+        self.time = self._cuda.milliseconds
 
     def elapsed_time(self, later):
-        return (later.time - self.time) * 1000
+        return later.time - self.time

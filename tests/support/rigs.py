@@ -10,12 +10,12 @@ import torch
 
 from tests.support.fake_cuda import FakeCuda
 from vllm_overlay.bench.ranks import gpu_share, run_ranks
+from vllm_overlay.comm import proof, routes, timing, tuning
 from vllm_overlay.comm.control import Control
-from vllm_overlay.comm.host_memory import share_host_memory
-from vllm_overlay.comm.mailboxes import Mailboxes
-from vllm_overlay.comm.peer_memory import share_peer_memory
+from vllm_overlay.comm.launcher import Launcher
+from vllm_overlay.comm.placement import place_mailboxes
+from vllm_overlay.comm.staging import Staging
 from vllm_overlay.comm.vote import Vote
-from vllm_overlay.kernels.layout import inbox_bytes
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,13 @@ class Rig:
     real_ranks: range = range(0)
     """The ranks that get a real GPU. The others get the emulator."""
     mps: dict = field(default_factory=dict)
+    share: dict | None = None
+    """Each rank's part of a GPU, where other groups use it too."""
 
     def run(self, check, ranks, *arguments, timeout=300):
         """Calls check(Rank, *arguments) on every rank, and returns their results."""
         gpus = torch.cuda.device_count() if self.real_ranks else ranks
-        environ = self.mps | gpu_share(ranks, gpus) if ranks > gpus else {}
+        environ = self.mps | (self.share or gpu_share(ranks, gpus)) if ranks > gpus or self.share else {}
         return run_ranks(partial(_start, self, gpus, check, arguments), ranks, environ, timeout)
 
 
@@ -52,17 +54,27 @@ class Rank:
 
     def mailboxes(self, memory="host", deadline=60.0):
         def build(set_up):
-            control = Control(set_up, range(self.size), deadline)
-            size = inbox_bytes(self.size)
-            if memory == "host":
-                inboxes = share_host_memory(set_up, size).device_addresses
-            else:
-                inboxes = share_peer_memory(set_up, bytes(size))
-            return Mailboxes(set_up, self.device, inboxes, control, qk_norm=True)
+            launcher = Launcher(set_up, self.device, Control(set_up, range(self.size), deadline))
+            mailboxes = place_mailboxes(set_up, launcher, islands_of(memory, self.size))
+            self.staging = Staging(set_up, mailboxes)
+            return mailboxes
 
         mailboxes = self.vote.set_up(f"{memory} mailboxes", build)
         assert mailboxes, self.vote.failures
         return mailboxes
+
+
+def islands_of(memory, ranks):
+    """Islands take every second rank, so that nothing can lean on their being neighbours."""
+    return {"host": (), "peer": (range(ranks),), "islands": (range(0, ranks, 2), range(1, ranks, 2))}[memory]
+
+
+def shrink_start_up():
+    """For the emulator, whose timings mean nothing and whose every launch takes milliseconds."""
+    tuning._TOKENS = dict.fromkeys(tuning._TOKENS, (1 / 24, 1 / 3)) | {"add_norm": (1,), "qk_norm": (1,)}
+    tuning._BUDGETS = dict.fromkeys(tuning._TOKENS, 600)
+    timing._MOST_CALLS, timing._REPLAYS, routes.PAUSES = 2, 1, (0,)
+    proof._SIZES, proof._WIDTH = dict.fromkeys(proof._SIZES, (2002,)), 256
 
 
 def _start(rig, gpus, check, arguments, group):

@@ -57,6 +57,13 @@ class Control:
         if self._words.stopped:
             raise self._diagnosis()
 
+    def restart(self, set_up: SetUp) -> None:
+        """Forgets a stop. The mailboxes that caused it must never be used again, and every GPU be idle."""
+        with set_up.step("forget the stop"):
+            self._words.stopped = 0
+            self._words.faults = layout.Control().faults
+            self._error = None
+
     def _diagnosis(self) -> CommunicationError:
         if self._error is None:
             time.sleep(_RECORDING_TIME)
@@ -65,9 +72,8 @@ class Control:
 
     def _watch(self, peers: list[int]) -> None:
         while not self._closing.wait(_WATCH_PERIOD):
-            if self._words.stopped:
-                if self._words.halts:  # CUDA's own error for a halt names nobody
-                    logger.error("%s", str(self._diagnosis()))
+            if self._words.stopped and self._words.halts:  # CUDA's own error for a halt names nobody
+                logger.error("%s", str(self._diagnosis()))
                 return
             if self.is_excused():
                 self._words.excuses = time.monotonic_ns()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import pairwise
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,13 @@ def architecture(device: torch.device) -> int:
 
 def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def identity(device: torch.device) -> tuple[object, ...]:
+    """The GPU, and the software that decides how fast it communicates."""
+    driver = Path("/proc/driver/nvidia/version")
+    versions = str(torch.__version__), driver.read_text() if driver.exists() else None
+    return str(torch.cuda.get_device_properties(device).uuid), multiprocessors(device), *versions
 
 
 def stream_handle(device: torch.device) -> int:
@@ -33,12 +41,13 @@ def side_stream(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def captured(work: Callable[[], object]) -> Iterator[torch.cuda.CUDAGraph]:
+def captured(*steps: Callable[[], object]) -> Iterator[torch.cuda.CUDAGraph]:
     """Unlike torch.cuda.graph it collects no garbage, which takes a worker a large part of a second."""
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin(capture_error_mode="thread_local")
     try:
-        work()
+        for step in steps:
+            step()
     finally:
         graph.capture_end()
     try:
@@ -49,11 +58,11 @@ def captured(work: Callable[[], object]) -> Iterator[torch.cuda.CUDAGraph]:
         graph.reset()
 
 
-def replay_microseconds(graph: torch.cuda.CUDAGraph, replays: int) -> list[float]:
-    """The time of each replay. One more goes first, untimed, and brings the ranks into step."""
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
+def microseconds(work: Callable[[], object], runs: int) -> list[float]:
+    """The time of each run. One more goes first, untimed, and brings the ranks into step."""
+    events = [torch.cuda.Event(enable_timing=True) for _ in range(runs + 1)]
     for event in events:
-        graph.replay()
+        work()
         event.record()
     events[-1].synchronize()
     return [start.elapsed_time(end) * 1000 for start, end in pairwise(events)]

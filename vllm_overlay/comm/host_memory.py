@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from cuda.bindings import runtime
 
 from vllm_overlay.comm.memfd import share_file
+from vllm_overlay.comm.numa import near_the_gpu
 from vllm_overlay.comm.vote import SetUp
 from vllm_overlay.kernels.status import checked
 
@@ -15,6 +16,7 @@ from vllm_overlay.kernels.status import checked
 class HostMemory:
     descriptor: int
     host_address: int
+    part_bytes: int
     device_addresses: tuple[int, ...]
     """Each rank's part, as this rank's GPU addresses it. Addresses differ between ranks."""
 
@@ -29,9 +31,10 @@ def share_host_memory(set_up: SetUp, bytes_per_rank: int) -> HostMemory:
         mapping.madvise(mmap.MADV_DONTFORK)
         address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
         # A page lands on the NUMA node that touches it first, and pinning touches them all.
-        ctypes.memset(address + set_up.rank * part, 0, part)
+        with near_the_gpu():
+            ctypes.memset(address + set_up.rank * part, 0, part)
     with set_up.step("pin the shared memory"):
         checked(runtime.cudaHostRegister, address, size, runtime.cudaHostRegisterMapped)
         set_up.owned.callback(checked, runtime.cudaHostUnregister, address)
         base = int(checked(runtime.cudaHostGetDevicePointer, address, 0))
-    return HostMemory(descriptor, address, tuple(base + rank * part for rank in range(set_up.size)))
+    return HostMemory(descriptor, address, part, tuple(base + rank * part for rank in range(set_up.size)))

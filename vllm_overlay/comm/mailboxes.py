@@ -1,111 +1,142 @@
 """One rank's end of a group's mailboxes, and the collectives that run over them."""
 
 from collections.abc import Sequence
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 
-from vllm_overlay.comm import device as gpu
-from vllm_overlay.comm.control import Control
+from vllm_overlay.comm.launcher import Launcher
 from vllm_overlay.comm.vote import SetUp
 from vllm_overlay.kernels import layout
-from vllm_overlay.kernels.launch import Kernel, Module, StreamOrder
+from vllm_overlay.kernels.layout import LANES, PAYLOAD, VECTOR_BYTES
 
-Method = Literal["one_shot", "two_shot"]
-METHODS: tuple[Method, ...] = get_args(Method)
-FORMATS = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32"}
-
-_WARPS_PER_MULTIPROCESSOR = 16
-"""Half of what the kernels' launch bounds guarantee, which leaves room for an overlapped successor."""
-_WARPS = 512
-"""Each has at most 512 bytes of polls in flight."""
+Method = Literal["one_shot", "two_shot", "islands"]
+METHODS: tuple[Method, ...] = ("one_shot", "two_shot")
+"""Those that any group can use, and that give the same bits."""
+Islands = Sequence[Sequence[int]]
 
 
 class Mailboxes:
-    """`inboxes` are zeroed, hold layout.inbox_bytes each, and may lie in host memory or in the GPUs'.
+    """`outboxes` and `inboxes` are as in csrc/mailbox.cuh: zeroed, and of layout.inbox_bytes each.
 
     All ranks must make the same calls in the same order. What is launched depends on shapes alone.
+    Every tensor must be dense and aligned to 16 bytes, and so must every row and piece of one.
     """
 
     def __init__(
-        self, set_up: SetUp, device: torch.device, inboxes: Sequence[int], control: Control, qk_norm: bool
+        self,
+        set_up: SetUp,
+        launcher: Launcher,
+        outboxes: Sequence[int],
+        inboxes: Sequence[int],
+        islands: Islands = (),
     ) -> None:
-        self.rank, self.size, self.device = set_up.rank, set_up.size, device
-        self.control, self.has_qk_norm = control, qk_norm
-        self._order = StreamOrder()
-        self._reduce_job, self._norm_job = layout.AllReduce(), layout.QkNorm()
-        with set_up.step("load the kernels"):
-            shape = (layout.MAX_BLOCKS, self.size, layout.LANES)
-            self._counts = torch.zeros(shape, dtype=torch.int32, device=device)
-            group = layout.Group(
-                tuple(inboxes), control.device_address, self._counts.data_ptr(), self.rank, self.size
+        self.launcher, self.control, self.device = launcher, launcher.control, launcher.device
+        self.rank, self.size = set_up.rank, set_up.size
+        self.methods = METHODS
+        self._island, self._counterparts = 0, 0
+        if len({len(island) for island in islands}) == 1 and 1 < len(islands) < self.size:
+            own = next(sorted(island) for island in islands if self.rank in island)
+            self._island = sum(1 << rank for rank in own)
+            self._counterparts = sum(1 << sorted(island)[own.index(self.rank)] for island in islands)
+            self.methods += ("islands",)
+        with set_up.step("prepare its mailboxes"):
+            self.counts = torch.zeros(
+                layout.MAX_TEAMS, self.size, LANES, dtype=torch.int32, device=self.device
             )
-            self._kernels: dict[tuple[str, torch.dtype], tuple[Kernel, int]] = {}
-            self._load(set_up, "all_reduce", METHODS, self.size, group, self._reduce_job)
-            if qk_norm:
-                self._load(set_up, "qk_norm", ["qk_norm"], layout.MAX_RANKS, group, self._norm_job)
-            smallest = min(set_up.gather(gpu.multiprocessors(device)))
-            self._warps = min(smallest * _WARPS_PER_MULTIPROCESSOR, _WARPS)
-            torch.cuda.synchronize(device)
-        set_up.borrowed.callback(torch.cuda.synchronize, device)
+            addresses = self.control.device_address, self.counts.data_ptr()
+            self._kernels = launcher.bind(
+                layout.Group(tuple(outboxes), tuple(inboxes), *addresses, self.rank, self.size)
+            )
+            self.most_blocks = launcher.most_blocks()
+            torch.cuda.synchronize(self.device)
+        set_up.borrowed.callback(torch.cuda.synchronize, self.device)
 
-    def all_reduce(self, method: Method, source: torch.Tensor, result: torch.Tensor) -> None:
-        """Both tensors must be dense, alike in layout, and aligned to 16 bytes."""
-        job = self._reduce_job
-        job.input, job.output, job.bytes = source.data_ptr(), result.data_ptr(), source.nbytes
-        vectors = _ceiling(source.nbytes, layout.VECTOR_BYTES)
-        share = vectors if method == "one_shot" else _ceiling(vectors, self.size)
-        self._launch(method, source.dtype, job, source.nbytes, _ceiling(share, layout.PAYLOAD), self.size)
+    def all_reduce(self, method: Method, source: torch.Tensor, result: torch.Tensor, pause: int = 0) -> None:
+        """The tensor may end anywhere."""
+        size = source.nbytes
+        job = layout.AllReduce(
+            (0, pause), source.data_ptr(), result.data_ptr(), size, self._island, self._counterparts
+        )
+        shares = (
+            1 if method == "one_shot" else self.size if method == "two_shot" else self._island.bit_count()
+        )
+        self._launch(method, source.dtype, job, size, self._blocks(size, shares))
+
+    def all_gather(self, source: torch.Tensor, result: torch.Tensor, pause: int = 0) -> None:
+        """Of any dtype."""
+        job = layout.Pieces((0, pause), source.data_ptr(), result.data_ptr(), source.nbytes // VECTOR_BYTES)
+        self._launch("all_gather", torch.float32, job, source.nbytes, self._blocks(source.nbytes))
+
+    def reduce_scatter(self, source: torch.Tensor, result: torch.Tensor, pause: int = 0) -> None:
+        job = layout.Pieces((0, pause), source.data_ptr(), result.data_ptr(), result.nbytes // VECTOR_BYTES)
+        self._launch("reduce_scatter", source.dtype, job, result.nbytes, self._blocks(result.nbytes))
+
+    def add_norm(
+        self,
+        trips: int,
+        source: torch.Tensor,
+        residual: torch.Tensor | None,
+        weight: torch.Tensor,
+        normed: torch.Tensor,
+        total: torch.Tensor,
+        epsilon: float,
+        gemma: bool,
+        pause: int = 0,
+    ) -> None:
+        """With no `trips`, `source` is the sum already. A row has at most `widest_row` bytes."""
+        rows, width = source.numel() // weight.numel(), weight.nbytes // VECTOR_BYTES
+        pointers = (
+            0 if part is None else part.data_ptr() for part in (source, residual, weight, normed, total)
+        )
+        job = layout.AddNorm((0, pause), *pointers, rows, width, trips, gemma, epsilon)
+        teams, blocks = ceiling(width, LANES * self.size), rows
+        if trips:
+            teams = min(
+                ceiling(width, PAYLOAD * (1 if trips == 1 else self.size)), layout.MAX_WARPS // self.size
+            )
+            blocks = min(rows, self.launcher.most_row_blocks(teams))
+        self._launch("add_norm", source.dtype, job, source.nbytes + trips, blocks, teams)
 
     def qk_norm(
         self,
         qkv: torch.Tensor,
-        weights: Sequence[torch.Tensor],
-        results: Sequence[torch.Tensor],
+        q_weight: torch.Tensor,
+        k_weight: torch.Tensor,
+        q: torch.Tensor,
+        k: torch.Tensor,
         epsilon: float,
+        pause: int = 0,
     ) -> None:
-        """`weights` and `results` are Q's and K's. Every row must be dense and aligned to 16 bytes."""
-        job, tokens = self._norm_job, qkv.shape[0]
-        job.qkv, job.tokens, job.epsilon = qkv.data_ptr(), tokens, epsilon
-        job.stride = qkv.stride(0) * qkv.element_size() // layout.VECTOR_BYTES
-        for side, (weight, result) in enumerate(zip(weights, results, strict=True)):
-            job.weights[side], job.outputs[side] = weight.data_ptr(), result.data_ptr()
-            job.widths[side] = weight.nbytes // layout.VECTOR_BYTES
-        self._launch("qk_norm", qkv.dtype, job, tokens, tokens, layout.MAX_RANKS)
+        """Q and K together have at most `widest_row` bytes a token."""
+        tokens, stride = qkv.shape[0], qkv.shape[1] * qkv.element_size() // VECTOR_BYTES
+        widths = q_weight.nbytes // VECTOR_BYTES, k_weight.nbytes // VECTOR_BYTES
+        teams = ceiling(sum(widths), LANES * self.size)
+        blocks = min(tokens, self.launcher.most_row_blocks(teams))
+        batch = min(ceiling(tokens, blocks or 1), layout.TOKENS_PER_MESSAGE)
+        pointers = (part.data_ptr() for part in (qkv, q_weight, k_weight, q, k))
+        job = layout.QkNorm((0, pause), *pointers, tokens, stride, *widths, batch, epsilon)
+        self._launch("qk_norm", qkv.dtype, job, tokens, blocks, teams)
+
+    def sum_and_meet(self, dtype: torch.dtype, job: layout.Staged, stamp: int) -> None:
+        """When it ends, every rank has reached its own."""
+        teams = layout.MAX_RANKS // self.size
+        blocks = max(1, ceiling(job.vectors, LANES * self.size * teams * 2))
+        self._launch("sum_and_meet", dtype, job, stamp, blocks, teams)
+
+    def _blocks(self, size: int, shares: int = 1) -> int:
+        return min(ceiling(size, VECTOR_BYTES * shares * PAYLOAD), self.most_blocks)
 
     def _launch(
-        self,
-        name: str,
-        dtype: torch.dtype,
-        job: layout.AllReduce | layout.QkNorm,
-        amount: int,
-        blocks: int,
-        warps: int,
+        self, name: str, dtype: torch.dtype, job: layout.Job, amount: int, blocks: int, teams: int = 1
     ) -> None:
-        self.control.check()
+        stream = self.launcher.stream()
         if blocks:
             kernel, number = self._kernels[name, dtype]
             # Ranks compare this plus a message count, so spread the calls far apart.
-            job.call = (amount * len(self._kernels) + number) * 0x9E3779B1 & 0xFFFFFFFF
-            blocks = min(blocks, self._warps // warps, layout.MAX_BLOCKS)
-            kernel.launch(blocks, self._order.follow(gpu.stream_handle(self.device)))
-
-    def _load(
-        self,
-        set_up: SetUp,
-        file: str,
-        names: Sequence[str],
-        warps: int,
-        group: layout.Group,
-        job: layout.AllReduce | layout.QkNorm,
-    ) -> None:
-        module = Module(file, gpu.architecture(self.device))
-        set_up.owned.callback(module.close)
-        for name in names:
-            for dtype, suffix in FORMATS.items():
-                kernel = Kernel(module, f"{name}_{suffix}", warps, group, job)
-                self._kernels[name, dtype] = kernel, len(self._kernels)
+            job.call.stamp = (amount * len(self._kernels) + number) * 0x9E3779B1 & 0xFFFFFFFF
+            kernel.launch(job, blocks, teams, stream)
 
 
-def _ceiling(amount: int, unit: int) -> int:
+def ceiling(amount: int, unit: int) -> int:
     return -(-amount // unit)

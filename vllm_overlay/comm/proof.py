@@ -1,43 +1,45 @@
-"""Proves at start-up that the kernels give right values on this machine, inside a CUDA graph."""
+"""Proves at start-up that routes give right values on this machine, inside a CUDA graph."""
 
 import time
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from vllm_overlay.comm import device as gpu
 from vllm_overlay.comm import reference
-from vllm_overlay.comm.mailboxes import FORMATS, METHODS, Mailboxes, Method
+from vllm_overlay.comm.launcher import FORMATS, Launcher
+from vllm_overlay.comm.routes import Collective, Model, Route, Routes
 from vllm_overlay.comm.vote import SetUp
 
 _ROUNDS = 5
 """Enough to use every slot with each tag and come round again."""
 _LATENESS = 0.002
 """Long enough to take the others' kernels through every stage of waiting."""
-_COUNTS = {torch.bfloat16: (3072, 30_001), torch.float16: (7,), torch.float32: (1500,)}
+_SIZES = {torch.bfloat16: (6144, 60_002), torch.float16: (14,), torch.float32: (6000,)}
 """Below the size at which torch starts CPU threads, of which every rank would start a full set."""
-_NORM_TOKENS, _NORM_WIDTHS, _EPSILON = 3, (256, 128), 1e-6
+_WIDTH, _QK_WIDTHS = 1024, (256, 128)
+_INPUTS: dict[Collective, int] = {
+    "all_reduce": 1,
+    "all_gather": 1,
+    "reduce_scatter": 1,
+    "add_norm": 3,
+    "qk_norm": 3,
+}
 
 
-class _Case(Protocol):
-    def refill(self, random: torch.Generator) -> None: ...
-    def launch(self) -> None: ...
-    def count_wrong(self) -> int: ...
-
-
-def prove(set_up: SetUp, mailboxes: Mailboxes) -> None:
+def prove(set_up: SetUp, launcher: Launcher, routes: Routes) -> None:
     """Each round has new data and another late rank, so a stale or early read cannot pass."""
-    with gpu.side_stream(mailboxes.device), set_up.step("get right values from the kernels"):
-        cases: list[_Case] = [
-            _Sum(mailboxes, method, dtype, count)
-            for dtype, counts in _COUNTS.items()
-            for count in counts
-            for method in METHODS
+    with gpu.side_stream(launcher.device), set_up.step("get right values from the kernels"):
+        cases = [
+            Case(launcher, collective, name, route, Model(_WIDTH, dtype, _QK_WIDTHS), size)
+            for collective, named in routes.items()
+            for name, route in named.items()
+            for dtype in FORMATS
+            for size in _SIZES[dtype][: None if collective == "all_reduce" else 1]
         ]
-        if mailboxes.has_qk_norm:
-            cases += [_Norm(mailboxes, dtype) for dtype in FORMATS]
         random = torch.Generator().manual_seed(0)
-        with gpu.captured(lambda: [case.launch() for case in cases]) as graph:
+        with gpu.captured(*(case.launch for case in cases)) as graph:
             for round_ in range(_ROUNDS):
                 for case in cases:
                     case.refill(random)
@@ -45,55 +47,68 @@ def prove(set_up: SetUp, mailboxes: Mailboxes) -> None:
                 if round_ % set_up.size == set_up.rank:
                     time.sleep(_LATENESS)
                 graph.replay()
-                wrong = sum(case.count_wrong() for case in cases)
-                mailboxes.control.check()
+                wrong = [(count, case) for case in cases if (count := case.count_wrong())]
+                launcher.control.check()
                 if wrong:
-                    raise ArithmeticError(f"{wrong} values were wrong in round {round_ + 1}")
+                    raise ArithmeticError(
+                        f"{wrong[0][0]} values of {wrong[0][1]} were wrong in round {round_ + 1}"
+                    )
 
 
-def _draw(like: torch.Tensor, ranks: int, random: torch.Generator) -> list[torch.Tensor]:
-    """Every rank's input, which every rank can draw alike: on the CPU, as unlike GPUs draw unlike numbers."""
-    return [torch.rand(like.shape, generator=random).sub_(0.5).to(like.dtype) for _ in range(ranks)]
+class Case:
+    """One call of one route, and what it must give."""
 
+    def __init__(
+        self, launcher: Launcher, collective: Collective, name: str, route: Route, model: Model, size: int
+    ) -> None:
+        self._rank, self._ranks = launcher.rank, launcher.size
+        self._collective, self._name, self._route = collective, name, route
+        self.operands = model.operands(collective, size, launcher.size, launcher.device)
+        self._inputs: list[Sequence[torch.Tensor]] = []
 
-class _Sum:
-    def __init__(self, mailboxes: Mailboxes, method: Method, dtype: torch.dtype, count: int) -> None:
-        self._mailboxes, self._method = mailboxes, method
-        self._source = torch.empty(count, dtype=dtype, device=mailboxes.device)
-        self._result = torch.empty_like(self._source)
-
-    def refill(self, random: torch.Generator) -> None:
-        self._parts = _draw(self._source, self._mailboxes.size, random)
-        self._source.copy_(self._parts[self._mailboxes.rank])
-
-    def launch(self) -> None:
-        self._mailboxes.all_reduce(self._method, self._source, self._result)
-
-    def count_wrong(self) -> int:
-        return reference.count_differences(self._result.cpu(), reference.all_reduce(self._parts))
-
-
-class _Norm:
-    def __init__(self, mailboxes: Mailboxes, dtype: torch.dtype) -> None:
-        self._mailboxes = mailboxes
-        self._qk = torch.empty(_NORM_TOKENS, sum(_NORM_WIDTHS), dtype=dtype, device=mailboxes.device)
-        self._weights = [self._qk.new_empty(width) for width in _NORM_WIDTHS]
-        self._results = [self._qk.new_empty(_NORM_TOKENS, width) for width in _NORM_WIDTHS]
+    def __str__(self) -> str:
+        return f"{self._collective} by {self._name}"
 
     def refill(self, random: torch.Generator) -> None:
-        self._parts = _draw(self._qk, self._mailboxes.size, random)
-        self._qk.copy_(self._parts[self._mailboxes.rank])
-        for weight in self._weights:
-            weight.copy_(_draw(weight, 1, random)[0])
+        """Every rank draws every rank's inputs, on the CPU, as unlike GPUs draw unlike numbers."""
+        self._inputs = []
+        for operand in self.operands[: _INPUTS[self._collective]]:
+            drawn = [torch.rand(operand.shape, generator=random) - 0.5 for _ in range(self._ranks)]
+            if "islands" in self._name:  # rounds twice, which such numbers survive
+                drawn = [(part * 32).round() for part in drawn]
+            self._inputs.append([part.to(operand.dtype) for part in drawn])
+            operand.copy_(self._inputs[-1][self._rank])
 
     def launch(self) -> None:
-        self._mailboxes.qk_norm(self._qk, self._weights, self._results, _EPSILON)
+        self._route(*self.operands)
 
     def count_wrong(self) -> int:
-        sides = zip(*(part.split(list(_NORM_WIDTHS), dim=1) for part in self._parts), strict=True)
+        parts, *others = self._inputs
+        own = [each[self._rank] for each in others]
+        rest = self.operands[len(self._inputs) :]
+        if self._collective == "add_norm":
+            return self._wrong_in_add_norm(parts, own, *rest)
+        if self._collective == "qk_norm":
+            return self._wrong_in_qk_norm(parts, own, *rest)
+        expected = torch.cat(list(parts)) if self._collective == "all_gather" else reference.all_reduce(parts)
+        if self._collective == "reduce_scatter":
+            expected = expected.chunk(self._ranks)[self._rank]
+        return reference.count_differences(rest[0].cpu(), expected)
+
+    def _wrong_in_add_norm(self, parts: Sequence[torch.Tensor], own: list[torch.Tensor], *rest: Any) -> int:
+        normed, total, epsilon, gemma = rest
+        exact, expected = reference.add_norm(parts, own[0], own[1], epsilon, gemma)
+        wrong = reference.count_differences(total.cpu(), expected)
+        return wrong + reference.count_beyond_rounding(normed.cpu(), exact, 1 if gemma else 2)
+
+    def _wrong_in_qk_norm(
+        self, parts: Sequence[torch.Tensor], weights: list[torch.Tensor], *rest: Any
+    ) -> int:
+        *results, epsilon = rest
+        sides = zip(*(part.split([len(weight) for weight in weights], dim=1) for part in parts), strict=True)
         return sum(
             reference.count_beyond_rounding(
-                result.cpu(), reference.rms_norm(parts, self._mailboxes.rank, weight.cpu(), _EPSILON)
+                result.cpu(), reference.rms_norm(side, self._rank, weight, epsilon)
             )
-            for parts, weight, result in zip(sides, self._weights, self._results, strict=True)
+            for side, weight, result in zip(sides, weights, results, strict=True)
         )

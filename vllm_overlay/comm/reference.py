@@ -20,6 +20,19 @@ def rms_norm(parts: Sequence[torch.Tensor], rank: int, weight: torch.Tensor, eps
     return parts[rank].double() * (mean + epsilon).rsqrt() * weight.double()
 
 
+def add_norm(
+    parts: Sequence[torch.Tensor],
+    residual: torch.Tensor | None,
+    weight: torch.Tensor,
+    epsilon: float,
+    gemma: bool,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The normed rows in fp64, and the sum with the residual."""
+    total = all_reduce(parts).float()
+    total = total if residual is None else total + residual.float()
+    return rms_norm([total], 0, weight.double() + gemma, epsilon), total.to(weight.dtype)
+
+
 def count_differences(actual: torch.Tensor, expected: torch.Tensor) -> int:
     """Bit for bit, except that any NaN stands for any other."""
     integers = _INTEGERS[actual.element_size()]
@@ -27,8 +40,8 @@ def count_differences(actual: torch.Tensor, expected: torch.Tensor) -> int:
     return int((differs & ~(actual.isnan() & expected.isnan())).sum())
 
 
-def count_beyond_rounding(actual: torch.Tensor, exact: torch.Tensor) -> int:
-    """Allows one rounding to the result's format, and the error of fp32 arithmetic before it."""
+def count_beyond_rounding(actual: torch.Tensor, exact: torch.Tensor, roundings: int = 1) -> int:
+    """Allows for rounding to the result's format, and the error of fp32 arithmetic before it."""
     format_ = torch.finfo(actual.dtype)
-    allowed = (exact.abs() + format_.tiny) * (format_.eps / 2 + 1e-5)
+    allowed = (exact.abs() + format_.tiny) * (roundings * format_.eps / 2 + 1e-5)
     return int((~((actual.double() - exact).abs() <= allowed)).sum())

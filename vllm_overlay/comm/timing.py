@@ -1,57 +1,96 @@
-"""Times each way of all-reducing at each size, with all ranks running."""
+"""Times each route of a collective at each size, with all ranks running."""
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
+from typing import Any
 
 import torch
 
 from vllm_overlay.comm import device as gpu
+from vllm_overlay.comm.routes import COPY, Route
 from vllm_overlay.comm.vote import SetUp
-from vllm_overlay.plan.table import NCCL, Timings
+from vllm_overlay.plan.table import Timings, method_of
 
-Route = Callable[[torch.Tensor, torch.Tensor], object]
-"""All-reduces the first tensor into the second, on the current stream."""
-
-_SIZES = (256, *(1 << power for power in range(11, 25)))
-_BUDGET = 1.5
-"""Seconds. Sizes that a slow link leaves no time for go untimed."""
+_REPLAYS = 3
+_MOST_CALLS = 32
+_SETTINGS = 4
 _HOPELESS = 1.5
 _HOPELESS_FROM = 64 << 10
-"""From this size on, a route that far behind the best is not tried on larger ones."""
+"""From this size on, a mailbox route that far behind the best is not tried on larger ones."""
+_COPIES_FROM = 256 << 10
 
 
-def time_call(set_up: SetUp, call: Callable[[], object], calls: int, replays: int) -> float:
-    """Microseconds a call in a CUDA graph: the slowest rank's median. Equal on all ranks."""
-    call()  # NCCL connects at a size's first use, which it cannot do inside a capture
-    with gpu.captured(lambda: [call() for _ in range(calls)]) as graph:
+def time_calls(
+    set_up: SetUp, calls: Mapping[str, Callable[[], object]], repeats: int, replays: int, eager: bool = False
+) -> dict[str, float]:
+    """Microseconds for each call, in a CUDA graph or not: the slowest rank's median. Equal on all ranks."""
+
+    def repeat(call: Callable[[], object]) -> None:
+        for _ in range(repeats):
+            call()
+
+    for call in calls.values():
+        call()  # NCCL connects at a size's first use, which it cannot do inside a capture
+    with ExitStack() as graphs:
+        runs: list[Callable[[], object]] = [partial(repeat, call) for call in calls.values()]
+        if not eager:
+            runs = [graphs.enter_context(gpu.captured(run)).replay for run in runs]
         set_up.gather(None)
-        own = statistics.median(gpu.replay_microseconds(graph, replays))
-    return max(set_up.gather(own)) / calls
+        own = [statistics.median(gpu.microseconds(run, replays)) / repeats for run in runs]
+    return dict(zip(calls, map(max, zip(*set_up.gather(own), strict=True)), strict=True))
 
 
-def time_routes(set_up: SetUp, device: torch.device, routes: Mapping[str, Route]) -> Timings:
+def time_routes(
+    set_up: SetUp,
+    device: torch.device,
+    routes: Mapping[str, Route],
+    operands_of: Callable[[int], Sequence[Any]],
+    sizes: Sequence[int],
+    fallback: str,
+    budget: float,
+) -> Timings:
+    """Sizes for which `budget` seconds leave no time go untimed."""
     timings: dict[int, dict[str, float]] = {}
     started = time.monotonic()
-    with gpu.side_stream(device), set_up.step("time the all-reduce"):
-        buffers = torch.zeros(2, _SIZES[-1] // 2, dtype=torch.bfloat16, device=device)
-        for size in _SIZES:
-            source, result = buffers[:, : size // 2]
-            calls = max(2, min(16, (1 << 20) // size))
-            before = time.monotonic()
-            timings[size] = times = {
-                name: time_call(set_up, partial(route, source, result), calls, 3)
-                for name, route in routes.items()
-            }
-            if size >= _HOPELESS_FROM:
-                limit = min(times.values()) * _HOPELESS
-                routes = {
-                    name: route for name, route in routes.items() if name == NCCL or times[name] < limit
-                }
+    settings = {
+        method_of(name): [other for other in routes if method_of(other) == method_of(name)] for name in routes
+    }
+    trying = [name for names in settings.values() for name in names[:_SETTINGS]]
+    with gpu.side_stream(device), set_up.step("time the collectives"):
+        for size, next_size in zip(sizes, [*sizes[1:], 0], strict=True):
+            before, operands = time.monotonic(), operands_of(size)
+            calls = {name: partial(routes[name], *operands) for name in trying}
+            copies = {name: calls.pop(name) for name in trying if method_of(name) == COPY}
+            copies = copies if size >= _COPIES_FROM else {}
+            repeats = max(2, min(_MOST_CALLS, (1 << 20) // size))
+            timings[size] = times = time_calls(set_up, calls | copies, repeats, _REPLAYS)
+            if copies:
+                # They take many calls to CUDA, which only a graph hides.
+                for name, eagerly in time_calls(set_up, copies, repeats, 1, eager=True).items():
+                    times[name] = max(times[name], eagerly)
+            trying = _worth_trying_next(settings, times, size, fallback)
             now = time.monotonic()
-            # The next size takes up to twice as long as this one.
-            late = any(set_up.gather(now - started + 2 * (now - before) > _BUDGET))
-            if late or len(routes) == 1:
+            late = any(set_up.gather(now - started + (now - before) * next_size / size > budget))
+            if late or trying == [fallback]:
                 break
     return timings
+
+
+def _worth_trying_next(
+    settings: Mapping[str, list[str]], times: Mapping[str, float], size: int, fallback: str
+) -> list[str]:
+    """Larger sizes want longer pauses, so each method's best is tried again with those around it."""
+    trying = []
+    for method, names in settings.items():
+        if method in (fallback, COPY):
+            trying += names
+        elif timed := [name for name in names if name in times]:
+            best = min(timed, key=times.__getitem__)
+            # One shot only loses ground as sizes grow.
+            may_gain = size < _HOPELESS_FROM and "one-shot" not in method
+            if may_gain or times[best] < min(times.values()) * _HOPELESS:
+                trying += names[max(names.index(best) - 1, 0) :][:_SETTINGS]
+    return trying

@@ -1,86 +1,139 @@
-"""The tuned path: mailboxes that have proved themselves, used for the sizes at which they beat NCCL."""
+"""The tuned path: routes that have proved themselves, each used at the sizes where it was fastest."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 
-from vllm_overlay.comm.control import Control
-from vllm_overlay.comm.host_memory import share_host_memory
-from vllm_overlay.comm.mailboxes import FORMATS, METHODS, Mailboxes
-from vllm_overlay.comm.proof import prove
-from vllm_overlay.comm.timing import Route, time_routes
-from vllm_overlay.comm.vote import SetUp
-from vllm_overlay.kernels.layout import VECTOR_BYTES, inbox_bytes
-from vllm_overlay.plan.table import NCCL, make_table
+from vllm_overlay.comm.launcher import FORMATS
+from vllm_overlay.comm.mailboxes import Mailboxes, ceiling
+from vllm_overlay.comm.routes import Collective, Route, Routes
+from vllm_overlay.kernels.layout import VECTOR_BYTES
+from vllm_overlay.plan.table import NCCL, Table, Timings
 
-_PROOF_DEADLINE = 5.0
-"""Seconds. The ranks have just voted, so none is far behind."""
+APART = "apart"
+"""The all-reduce, and then the norm in a kernel of its own."""
 _BYTES_A_TOKEN = 8
 """What the QK norm exchanges."""
 
 
-@dataclass(frozen=True)
-class Options:
-    device: torch.device
-    names: Sequence[int]
-    """What errors call each rank."""
-    deadline: float
-    rival: Route | None
-    """NCCL's all-reduce. With None, ours takes every size."""
-    qk_norm: bool = False
-
-
 class TunedPath:
-    """Build it through Vote.set_up. A call that returns None is NCCL's, on every rank alike."""
+    """A call that returns None is left to vLLM, on every rank alike. Shapes and dtypes alone decide that."""
 
-    def __init__(self, options: Options, set_up: SetUp) -> None:
-        started = time.monotonic()
-        self.control = Control(set_up, options.names, _PROOF_DEADLINE)
-        inboxes = share_host_memory(set_up, inbox_bytes(set_up.size)).device_addresses
-        self.mailboxes = Mailboxes(set_up, options.device, inboxes, self.control, options.qk_norm)
-        prove(set_up, self.mailboxes)
-        self._routes: dict[str, Route] = {
-            method.replace("_", "-"): partial(self.mailboxes.all_reduce, method) for method in METHODS
-        }
-        rivals = {NCCL: options.rival} if options.rival else {}
-        self.timings = time_routes(set_up, options.device, self._routes | rivals)
-        self.table = make_table(self.timings)
-        with set_up.step("finish the timed calls"):
-            self.control.check()
-        self.control.set_deadline(options.deadline)
-        self.seconds_to_start = time.monotonic() - started
+    def __init__(self, host: Mailboxes, routes: Routes, rival: Route | None) -> None:
+        self.mailboxes, self.control, self._size, self._rival = host, host.control, host.size, rival
+        self.routes = routes
+        self.routes["add_norm"][APART] = self._add_norm_apart
+        self.tables: dict[Collective, Table] = {}
+        self.timings: dict[Collective, Timings] = {}
+        self.seconds_to_start = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.tables['all_reduce']}; proved and timed in {self.seconds_to_start:.1f} s"
+
+    def route(self, collective: Collective, size: int) -> Route | None:
+        table = self.tables.get(collective)
+        return self.routes[collective].get(table.route(size)) if table else None
+
+    def takes_rows_of(self, size: int) -> bool:
+        return size % VECTOR_BYTES == 0 and 0 < size <= self.mailboxes.launcher.widest_row
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        route = self._routes.get(self.table.route(tensor.nbytes))
+        route = self.route("all_reduce", tensor.nbytes)
         if route is None or tensor.dtype not in FORMATS:
             return None
-        # The kernel sees memory in its own order, and a rank's strides are its own affair.
-        source = _aligned(tensor.contiguous())
+        source = _dense(tensor)
         result = torch.empty_like(source)
         route(source, result)
         return result if source is tensor else torch.empty_like(tensor).copy_(result)
+
+    def all_gather(self, tensor: torch.Tensor, dim: int) -> torch.Tensor | None:
+        route = self.route("all_gather", tensor.nbytes * self._size)
+        if route is None or not tensor.nbytes or not tensor.dim():
+            return None
+        source = _padded(_dense(tensor).view(1, -1))
+        result = source.new_empty(self._size, source.shape[1])
+        route(source, result)
+        dim %= tensor.dim()
+        pieces = result[:, : tensor.numel()].reshape(self._size, *tensor.shape)
+        return pieces.movedim(0, dim).flatten(dim, dim + 1).contiguous()
+
+    def reduce_scatter(self, tensor: torch.Tensor, dim: int) -> torch.Tensor | None:
+        route = self.route("reduce_scatter", tensor.nbytes)
+        if (
+            route is None
+            or tensor.dtype not in FORMATS
+            or not tensor.nbytes
+            or tensor.shape[dim] % self._size
+        ):
+            return None
+        dim %= tensor.dim()
+        pieces = tensor.unflatten(dim, (self._size, -1)).movedim(dim, 0)
+        source = _padded(_dense(pieces).view(self._size, -1))
+        result = torch.empty_like(source[0])
+        route(source, result)
+        return result[: pieces[0].numel()].view(pieces.shape[1:])
+
+    def add_norm(
+        self,
+        tensor: torch.Tensor,
+        residual: torch.Tensor | None,
+        weight: torch.Tensor,
+        epsilon: float,
+        gemma: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The RMS norm of the ranks' sum plus `residual`, and that total itself."""
+        route = self.route("add_norm", tensor.nbytes)
+        if (
+            route is None
+            or not (
+                tensor.dtype == weight.dtype and tensor.dtype in FORMATS and self.takes_rows_of(weight.nbytes)
+            )
+            or tensor.shape[-1:] != weight.shape
+            or (residual is not None and (residual.shape, residual.dtype) != (tensor.shape, tensor.dtype))
+        ):
+            return None
+        source, residual = _dense(tensor), None if residual is None else _dense(residual)
+        normed, total = torch.empty_like(source), torch.empty_like(source)
+        route(source, residual, _dense(weight), normed, total, epsilon, gemma)
+        return normed, total
 
     def qk_norm(
         self, qkv: torch.Tensor, q_weight: torch.Tensor, k_weight: torch.Tensor, epsilon: float
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Norms the Q and K at the start of each row of `qkv`, across all ranks' heads."""
-        tokens = qkv.shape[0]
+        tokens, route = qkv.shape[0], self.route("qk_norm", 0)
         if (
-            not self.mailboxes.has_qk_norm
-            or self.table.route(tokens * _BYTES_A_TOKEN) == NCCL
+            route is None
+            or self.tables["all_reduce"].route(tokens * _BYTES_A_TOKEN) == NCCL
             or not (qkv.dtype == q_weight.dtype == k_weight.dtype and qkv.dtype in FORMATS)
-            or any(part.shape[-1] * part.element_size() % VECTOR_BYTES for part in (qkv, q_weight, k_weight))
+            or not self.takes_rows_of(q_weight.nbytes + k_weight.nbytes)
+            or any(part.shape[-1] * part.element_size() % VECTOR_BYTES for part in (qkv, q_weight))
         ):
             return None
-        qkv, *weights = (_aligned(part.contiguous()) for part in (qkv, q_weight, k_weight))
-        q, k = (qkv.new_empty(tokens, weight.numel()) for weight in weights)
-        self.mailboxes.qk_norm(qkv, weights, (q, k), epsilon)
+        q, k = qkv.new_empty(tokens, q_weight.numel()), qkv.new_empty(tokens, k_weight.numel())
+        route(_dense(qkv), _dense(q_weight), _dense(k_weight), q, k, epsilon)
         return q, k
 
+    def _add_norm_apart(
+        self, source: torch.Tensor, residual: Any, weight: Any, normed: Any, *rest: Any
+    ) -> None:
+        """The sum waits in `normed`, which each thread reads before it writes."""
+        route = self.route("all_reduce", source.nbytes) or self._rival
+        assert route
+        route(source, normed)
+        self.mailboxes.add_norm(0, normed, residual, weight, normed, *rest)
 
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    """Alignment may differ between ranks, so it costs a copy and never changes the route."""
+
+def _dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Strides and alignment may differ between ranks, so they cost a copy and never change the route."""
+    tensor = tensor.contiguous()
     return tensor.clone() if tensor.data_ptr() % VECTOR_BYTES else tensor
+
+
+def _padded(pieces: torch.Tensor) -> torch.Tensor:
+    unit = VECTOR_BYTES // pieces.element_size()
+    if pieces.shape[1] % unit == 0:
+        return pieces
+    wider = pieces.new_zeros(pieces.shape[0], ceiling(pieces.shape[1], unit) * unit)
+    wider[:, : pieces.shape[1]] = pieces
+    return wider

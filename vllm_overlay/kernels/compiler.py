@@ -2,13 +2,12 @@
 
 import contextlib
 import hashlib
-import os
-import tempfile
 from pathlib import Path
 
 from cuda.bindings import nvrtc
 
 from vllm_overlay import resources
+from vllm_overlay.kernels import sealed
 from vllm_overlay.kernels.status import CudaError, checked
 from vllm_overlay.settings import cache_folder
 
@@ -18,29 +17,32 @@ ARCHITECTURES = (80, 86, 89, 90, 100, 120, 121)
 BAKED = Path(__file__).with_name("baked")
 """Filled by the image build, and searched before the cache."""
 
-_DIGEST_BYTES = hashlib.sha256().digest_size
-
 
 def sources() -> list[Path]:
     return sorted(resources.folder("csrc").glob("*.cu"))
+
+
+def fingerprint() -> str:
+    """Changes with any of the kernels."""
+    return " ".join(_cache_name(source, 0) for source in sources())
 
 
 def cubin(source: Path, architecture: int) -> bytes:
     """The machine code for one file. A cache that is damaged or cannot be written only costs time."""
     name = _cache_name(source, architecture)
     cache = cache_folder() / "kernels"
-    code = _read(BAKED / name) or _read(cache / name)
+    code = sealed.read(BAKED / name) or sealed.read(cache / name)
     if code is None:
         code = _compile(source, architecture)
         with contextlib.suppress(OSError):
-            _write(cache / name, code)
+            sealed.write(cache / name, code)
     return code
 
 
 def compile_into(folder: Path, source: Path, architecture: int) -> Path:
     path = folder / _cache_name(source, architecture)
-    if _read(path) is None:
-        _write(path, _compile(source, architecture))
+    if sealed.read(path) is None:
+        sealed.write(path, _compile(source, architecture))
     return path
 
 
@@ -79,26 +81,3 @@ def _compile(source: Path, architecture: int) -> bytes:
         return code
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-
-
-def _read(path: Path) -> bytes | None:
-    """The driver takes a cubin without a length, so a file cut short must never reach it."""
-    try:
-        content = path.read_bytes()
-    except OSError:
-        return None
-    code, digest = content[:-_DIGEST_BYTES], content[-_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
-
-
-def _write(path: Path, code: bytes) -> None:
-    """By rename, so that ranks may race."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, name = tempfile.mkstemp(dir=path.parent, suffix=".tmp")
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            os.fchmod(descriptor, 0o644)
-            file.write(code + hashlib.sha256(code).digest())
-        Path(name).replace(path)
-    finally:
-        Path(name).unlink(missing_ok=True)

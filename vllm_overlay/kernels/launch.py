@@ -4,20 +4,17 @@ from ctypes import Structure, addressof, c_void_p
 
 from cuda.bindings import driver
 
-from vllm_overlay import resources
-from vllm_overlay.kernels.compiler import cubin
-from vllm_overlay.kernels.layout import LANES
+from vllm_overlay.kernels.layout import LANES, Group
 from vllm_overlay.kernels.status import checked
 
 _OVERLAPS_FROM = 90
 
 
 class Module:
-    """One file of csrc/, loaded into the current CUDA context."""
+    """Compiled code, loaded into the current CUDA context."""
 
-    def __init__(self, name: str, architecture: int) -> None:
+    def __init__(self, code: bytes, architecture: int) -> None:
         self.architecture = architecture
-        code = cubin(resources.folder("csrc") / f"{name}.cu", architecture)
         self.handle = checked(driver.cuModuleLoadData, code)
 
     def close(self) -> None:
@@ -25,24 +22,26 @@ class Module:
 
 
 class Kernel:
-    """A kernel bound to its argument structures. A launch copies whatever they hold at that moment."""
+    """`overlaps` lets it launch while its predecessor runs, so it must call await_predecessor."""
 
-    def __init__(self, module: Module, name: str, warps: int, *arguments: Structure) -> None:
+    def __init__(self, module: Module, name: str, group: Group, overlaps: bool = True) -> None:
         self._function = checked(driver.cuModuleGetFunction, module.handle, name.encode())
-        self._arguments = arguments
-        self._pointers = (c_void_p * len(arguments))(*map(addressof, arguments))
+        self._group = group
+        self._pointers = (c_void_p * 2)(addressof(group))
         self._config = config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimZ = 1
-        config.blockDimX, config.blockDimY = LANES, warps
-        if module.architecture >= _OVERLAPS_FROM:
+        config.gridDimY = config.gridDimZ = 1
+        config.blockDimX, config.blockDimY = LANES, group.size
+        if overlaps and module.architecture >= _OVERLAPS_FROM:
             overlap = driver.CUlaunchAttribute()
             overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             overlap.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [overlap], 1
 
-    def launch(self, blocks: int, stream: int) -> None:
-        self._config.gridDimX, self._config.hStream = blocks, stream
-        checked(driver.cuLaunchKernelEx, self._config, self._function, addressof(self._pointers), 0)
+    def launch(self, job: Structure, blocks: int, teams: int, stream: int) -> None:
+        config = self._config
+        config.gridDimX, config.blockDimZ, config.hStream = blocks, teams, stream
+        self._pointers[1] = addressof(job)
+        checked(driver.cuLaunchKernelEx, config, self._function, addressof(self._pointers), 0)
 
 
 class StreamOrder:

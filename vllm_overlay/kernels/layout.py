@@ -1,20 +1,24 @@
 """The constants and structures of csrc/, as the host sees them. A test compares the two."""
 
+from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int, c_uint32, c_uint64
 from enum import IntEnum
+from typing import Any, ClassVar
 
 MAX_RANKS = 8
+MAX_WARPS = 32
 LANES = 32
 VECTOR_BYTES = 16
 PAYLOAD = 31
 SLOTS = 2
+TOKENS_PER_MESSAGE = 62
 
-MAX_BLOCKS = 256
-"""How many blocks an inbox has slots for."""
+MAX_TEAMS = 256
+"""How many teams an inbox has slots for."""
 
 
 def inbox_bytes(ranks: int) -> int:
-    return MAX_BLOCKS * ranks * SLOTS * LANES * VECTOR_BYTES
+    return MAX_TEAMS * ranks * SLOTS * LANES * VECTOR_BYTES
 
 
 class Fault(IntEnum):
@@ -36,6 +40,7 @@ class Control(Structure):
 
 class Group(Structure):
     _fields_ = (
+        ("outboxes", c_uint64 * MAX_RANKS),
         ("inboxes", c_uint64 * MAX_RANKS),
         ("control", c_uint64),
         ("counts", c_uint64),
@@ -44,18 +49,56 @@ class Group(Structure):
     )
 
 
-class AllReduce(Structure):
-    _fields_ = (("input", c_uint64), ("output", c_uint64), ("bytes", c_uint64), ("call", c_uint32))
+class Call(Structure):
+    _fields_ = (("stamp", c_uint32), ("pause", c_uint32))
 
 
-class QkNorm(Structure):
+class Job(Structure):
+    """Every kernel takes a Group and one of these."""
+
+    _fields_: ClassVar[Sequence[tuple[str, Any]]] = (("call", Call),)
+
+
+def _fields(kind: type, names: str) -> tuple[tuple[str, type], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class AllReduce(Job):
+    _fields_ = _fields(c_uint64, "input output bytes") + _fields(c_uint32, "island counterparts")
+
+
+class Pieces(Job):
+    _fields_ = _fields(c_uint64, "input output vectors")
+
+
+class AddNorm(Job):
     _fields_ = (
-        ("qkv", c_uint64),
-        ("weights", c_uint64 * 2),
-        ("outputs", c_uint64 * 2),
-        ("tokens", c_int),
-        ("stride", c_int),
-        ("widths", c_int * 2),
+        *_fields(c_uint64, "input residual weight normed total"),
+        *_fields(c_int, "rows width trips gemma"),
         ("epsilon", c_float),
-        ("call", c_uint32),
     )
+
+
+class QkNorm(Job):
+    _fields_ = (
+        *_fields(c_uint64, "qkv q_weight k_weight q k"),
+        *_fields(c_int, "tokens stride q_width k_width batch"),
+        ("epsilon", c_float),
+    )
+
+
+class Staged(Job):
+    _fields_ = _fields(c_uint64, "own others output vectors")
+
+
+KERNELS: dict[str, tuple[str, type[Job]]] = {
+    "one_shot": ("all_reduce", AllReduce),
+    "two_shot": ("all_reduce", AllReduce),
+    "islands": ("all_reduce", AllReduce),
+    "all_gather": ("gather_scatter", Pieces),
+    "reduce_scatter": ("gather_scatter", Pieces),
+    "add_norm": ("add_norm", AddNorm),
+    "qk_norm": ("qk_norm", QkNorm),
+    "sum_and_meet": ("staging", Staged),
+}
+"""Each one's file and job. All but all_gather exist once for each number format."""

@@ -1,14 +1,14 @@
 """Turns start-up timings into the route that each size takes."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
 NCCL = "NCCL"
 
 _MARGIN = 1.05
-"""How much faster than NCCL a route must be: more than timing noise."""
+"""How much faster than the fallback a route must be: more than timing noise."""
 _BANDWIDTH_BOUND = 4 << 20
 """From here on time grows in step with size, so a route that wins goes on winning."""
 
@@ -26,32 +26,43 @@ class Table:
         return self.routes[bisect_left(self.limits, size)]
 
     def __str__(self) -> str:
+        table = _merged(self.limits, [method_of(route) for route in self.routes])
         bounded = [
-            f"{route} to {size_text(limit)}" for route, limit in zip(self.routes, self.limits, strict=False)
+            f"{route} to {size_text(limit)}" for route, limit in zip(table.routes, table.limits, strict=False)
         ]
-        return ", ".join([*bounded, f"{self.routes[-1]} {'above' if bounded else 'at every size'}"])
+        return ", ".join([*bounded, f"{table.routes[-1]} {'above' if bounded else 'at every size'}"])
 
 
-def make_table(timings: Timings) -> Table:
-    """NCCL gets no size if it was not timed, and else every size where ours has not been shown faster."""
+def method_of(route: str) -> str:
+    return route.partition("/")[0]
+
+
+def make_table(timings: Timings, fallback: str = NCCL) -> Table:
+    """If the fallback was timed, it gets every size at which no other route has been shown faster."""
     sizes = sorted(timings)
-    winners = [_winner(timings[size]) for size in sizes]
-    # Between two timed sizes, ours must have won at both.
-    routes = [
-        NCCL if below == NCCL else winner for below, winner in zip([None, *winners], winners, strict=False)
-    ]
-    carries_on = sizes[-1] >= _BANDWIDTH_BOUND or NCCL not in timings[sizes[-1]]
-    routes.append(winners[-1] if carries_on else NCCL)
+    winners = [_winner(timings[size], fallback) for size in sizes]
+    routes = []
+    for below, size, winner in zip([None, *sizes], sizes, winners, strict=False):
+        # Between two timed sizes, the fallback must have lost at both.
+        if below and _winner(timings[below], fallback) == fallback and winner != fallback:
+            routes.append((size - 1, fallback))
+        routes.append((size, winner))
+    carries_on = sizes[-1] >= _BANDWIDTH_BOUND or fallback not in timings[sizes[-1]]
+    limits, names = zip(*routes, strict=True)
+    return _merged(limits, [*names, winners[-1] if carries_on else fallback])
+
+
+def _winner(times: Mapping[str, float], fallback: str) -> str:
+    return min(times, key=lambda route: times[route] * (1 if route == fallback else _MARGIN))
+
+
+def _merged(limits: Sequence[int], routes: Sequence[str]) -> Table:
     runs = [list(run) for _, run in groupby(range(len(routes)), routes.__getitem__)]
-    return Table(tuple(sizes[run[-1]] for run in runs[:-1]), tuple(routes[run[0]] for run in runs))
-
-
-def _winner(times: Mapping[str, float]) -> str:
-    return min(times, key=lambda route: times[route] * (1 if route == NCCL else _MARGIN))
+    return Table(tuple(limits[run[-1]] for run in runs[:-1]), tuple(routes[run[0]] for run in runs))
 
 
 def size_text(size: int) -> str:
     for unit, name in ((1 << 20, "MiB"), (1 << 10, "KiB")):
-        if size >= unit and size % unit == 0:
-            return f"{size // unit} {name}"
+        if size >= unit:
+            return f"{size / unit:.4g} {name}"
     return f"{size} B"

@@ -10,9 +10,15 @@
 #include <random>
 #include <vector>
 
+#include "add_norm.cu"
+#undef KERNEL
 #include "all_reduce.cu"
 #undef KERNEL
+#include "gather_scatter.cu"
+#undef KERNEL
 #include "qk_norm.cu"
+#undef KERNEL
+#include "staging.cu"
 
 namespace {
 
@@ -30,17 +36,18 @@ struct Store {
   u64 value;
 };
 
-Fiber fibers[kMaxRanks][32];
+Fiber fibers[kMaxWarps][32];
 jmp_buf scheduler;
-Barrier warp_barriers[kMaxRanks], block_barrier;
-u32 warp_values[kMaxRanks][2][32];
+Barrier warp_barriers[kMaxWarps], block_barrier;
+u32 warp_values[kMaxWarps][2][32];
 int block_threads;
 bool halted;
 std::function<void()> kernel;
 std::vector<Store> in_flight;
 std::minstd_rand random_bits;
 
-Fiber& this_fiber() { return fibers[threadIdx.y][threadIdx.x]; }
+int this_warp() { return threadIdx.z * blockDim.y + threadIdx.y; }
+Fiber& this_fiber() { return fibers[this_warp()][threadIdx.x]; }
 
 void yield() {
   if (!_setjmp(this_fiber().place)) _longjmp(scheduler, 1);
@@ -84,12 +91,12 @@ void deliver(size_t count) {
 
 void run_block(int warps) {
   block_threads = 32 * warps;
-  for (auto& warp : fibers)
-    for (Fiber& fiber : warp) fiber.done = false;
+  for (int warp = 0; warp < warps; ++warp)
+    for (Fiber& fiber : fibers[warp]) fiber.done = false;
   for (int running = block_threads; running && !halted;) {
     const u32 warp = random_bits() % warps, first = random_bits();
     for (u32 i = 0; i < 32; ++i) {
-      threadIdx = {(first + i) % 32, warp};
+      threadIdx = {(first + i) % 32, warp % blockDim.y, warp / blockDim.y};
       if (this_fiber().done) continue;
       resume(this_fiber());
       running -= this_fiber().done;
@@ -100,10 +107,10 @@ void run_block(int warps) {
 }
 
 template <class Job>
-bool launch(void (*function)(Group, Job), const Group* group, const Job* job, u32 blocks, int warps) {
+bool launch(void (*function)(Group, Job), const Group* group, const Job* job, u32 blocks, u32 teams) {
   kernel = [=] { function(*group, *job); };
-  gridDim.x = blocks;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(warps);
+  gridDim.x = blocks, blockDim = {32, u32(group->size), teams};
+  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(blockDim.y * teams);
   fence_system();
   return !halted;
 }
@@ -111,8 +118,8 @@ bool launch(void (*function)(Group, Job), const Group* group, const Job* job, u3
 }  // namespace
 
 const u32* warp_gather(u32 value) {
-  Barrier& barrier = warp_barriers[threadIdx.y];
-  u32* values = warp_values[threadIdx.y][barrier.passed % 2];
+  Barrier& barrier = warp_barriers[this_warp()];
+  u32* values = warp_values[this_warp()][barrier.passed % 2];
   values[threadIdx.x] = value;
   wait_at(barrier, 32);
   return values;
@@ -133,12 +140,12 @@ u64 nanoseconds() {
   return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
 }
 
+#define LAUNCHER(Job)                                                                            \
+  bool launch_##Job(void (*function)(Group, Job), Group* group, Job* job, u32 blocks, u32 teams) { \
+    return launch(function, group, job, blocks, teams);                                          \
+  }
+
 extern "C" {
 void seed(u32 value) { random_bits.seed(value + 1); }
-bool launch_AllReduce(void (*function)(Group, AllReduce), Group* group, AllReduce* job, u32 blocks, int warps) {
-  return launch(function, group, job, blocks, warps);
-}
-bool launch_QkNorm(void (*function)(Group, QkNorm), Group* group, QkNorm* job, u32 blocks, int warps) {
-  return launch(function, group, job, blocks, warps);
-}
+LAUNCHER(AddNorm) LAUNCHER(AllReduce) LAUNCHER(Pieces) LAUNCHER(QkNorm) LAUNCHER(Staged)
 }

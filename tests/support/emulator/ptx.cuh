@@ -21,9 +21,9 @@ struct alignas(16) Vector {
 };
 
 struct Index {
-  u32 x, y;
+  u32 x, y, z;
 };
-inline Index threadIdx, blockIdx, gridDim;
+inline Index threadIdx, blockIdx, blockDim, gridDim;
 
 // In gpu.cpp.
 const u32* warp_gather(u32 value);
@@ -40,11 +40,13 @@ inline void store_system(Vector* to, Vector value) {
   store_system(&to->low, value.low);
   store_system(&to->high, value.high);
 }
-inline void prefetch(const void*) {}
+inline void spin(u32) {}
 inline void await_predecessor() {}
 
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
+inline int __popc(u32 bits) { return std::popcount(bits); }
+inline float __fdividef(float top, float bottom) { return top / bottom; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float half_to_float(u16 bits) { return std::bit_cast<_Float16>(bits); }
 inline u16 float_to_half(float value) { return std::bit_cast<u16>(_Float16(value)); }
@@ -52,6 +54,8 @@ inline u16 float_to_bfloat(float value) {
   const u32 bits = __float_as_uint(value);
   return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
+inline u32 floats_to_halves(float low, float high) { return float_to_half(low) | u32(float_to_half(high)) << 16; }
+inline u32 floats_to_bfloats(float low, float high) { return float_to_bfloat(low) | u32(float_to_bfloat(high)) << 16; }
 
 inline void __syncwarp() { warp_gather(0); }
 inline u32 __shfl_sync(u32, u32 value, int lane) { return warp_gather(value)[lane]; }

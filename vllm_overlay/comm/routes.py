@@ -1,0 +1,100 @@
+"""The ways of running each collective, by name, and example operands for them.
+
+A name is a method, and after a slash the setting that the start-up timing varies.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import torch
+
+from vllm_overlay.comm.mailboxes import Mailboxes, ceiling
+from vllm_overlay.comm.staging import Staging
+from vllm_overlay.kernels.layout import VECTOR_BYTES
+
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "add_norm", "qk_norm"]
+Route = Callable[..., object]
+"""Takes a collective's operands, as `Model.operands` orders them, and runs on the current stream."""
+Routes = dict[Collective, dict[str, Route]]
+
+COPY = "copy"
+PAUSES = (0, 600, 1200, 2000, 3200, 5600, 10_000, 20_000, 40_000)
+"""Cycles between sending and polling. Polling a GPU's own memory costs too little to need any."""
+CHUNKS = (1 << 20, 4 << 20)
+EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Model:
+    """The shapes that a server will use, which are the ones to prove and to time."""
+
+    width: int = 3072
+    dtype: torch.dtype = torch.bfloat16
+    qk_widths: tuple[int, int] | None = None
+    """This rank's share of Q and K, if the model norms them across ranks."""
+
+    def token_bytes(self, collective: Collective) -> int:
+        width = sum(self.qk_widths) if collective == "qk_norm" and self.qk_widths else self.width
+        return width * self.dtype.itemsize
+
+    def operands(
+        self, collective: Collective, size: int, ranks: int, device: torch.device
+    ) -> tuple[Any, ...]:
+        """Zeroed inputs, then outputs, then settings. The longest tensor has `size` bytes, rounded up."""
+        new = partial(torch.zeros, dtype=self.dtype, device=device)
+        piece = ceiling(size, ranks * VECTOR_BYTES) * VECTOR_BYTES // self.dtype.itemsize
+        tokens = ceiling(size, self.token_bytes(collective))
+        if collective == "all_reduce":
+            return new(ceiling(size, self.dtype.itemsize)), new(ceiling(size, self.dtype.itemsize))
+        if collective == "all_gather":
+            return new(piece), new(ranks * piece)
+        if collective == "reduce_scatter":
+            return new(ranks * piece), new(piece)
+        if collective == "add_norm":
+            source, residual, normed, total = (new(tokens, self.width) for _ in range(4))
+            return source, residual, new(self.width), normed, total, EPSILON, False
+        assert self.qk_widths
+        q, k = self.qk_widths
+        return new(tokens, q + k), new(q), new(k), new(tokens, q), new(tokens, k), EPSILON
+
+
+def find_routes(host: Mailboxes, peer: Mailboxes | None, staging: Staging | None) -> Routes:
+    routes = mailbox_routes(host, "", PAUSES)
+    for more in (mailbox_routes(peer, "peer ") if peer else {}, staging_routes(staging) if staging else {}):
+        for collective, named in more.items():
+            routes[collective] |= named
+    return routes
+
+
+def mailbox_routes(mailboxes: Mailboxes, prefix: str = "", pauses: tuple[int, ...] = (0,)) -> Routes:
+    methods: Routes = {
+        "all_reduce": {
+            name.replace("_", "-"): partial(mailboxes.all_reduce, name) for name in mailboxes.methods
+        },
+        "all_gather": {"one-shot": mailboxes.all_gather},
+        "reduce_scatter": {"one-shot": mailboxes.reduce_scatter},
+        "add_norm": {"one-shot": partial(mailboxes.add_norm, 1), "two-shot": partial(mailboxes.add_norm, 2)},
+        "qk_norm": {"one-shot": mailboxes.qk_norm},
+    }
+    return {
+        collective: {
+            f"{prefix}{name}/{pause}": partial(route, pause=pause)
+            for name, route in named.items()
+            for pause in pauses
+        }
+        for collective, named in methods.items()
+    }
+
+
+def staging_routes(staging: Staging, chunks: tuple[int, ...] = CHUNKS) -> Routes:
+    methods: dict[Collective, Route] = {
+        "all_reduce": staging.all_reduce,
+        "all_gather": staging.all_gather,
+        "reduce_scatter": staging.reduce_scatter,
+    }
+    return {
+        collective: {f"{COPY}/{chunk >> 10}": partial(route, chunk=chunk) for chunk in chunks}
+        for collective, route in methods.items()
+    }
