@@ -72,6 +72,16 @@ def reduce_and_destroy(rank):
     return seen, launches, rank.cuda.bytes_held
 
 
+def gather_and_scatter(rank):
+    parts = torch.arange(rank.size * 24.0).view(rank.size, 4, 6)
+    before = rank.cuda.calls["cuLaunchKernelEx"]
+    assert torch.equal(rank.group.all_gather(parts[rank.number]), torch.cat(list(parts), dim=1))
+    assert torch.equal(
+        rank.group.reduce_scatter(parts[rank.number], 0), parts.sum(0).chunk(rank.size)[rank.number]
+    )
+    return rank.cuda.calls["cuLaunchKernelEx"] - before
+
+
 def a_step_after_a_timeout(rank):
     """Rank 1 never joins the step. Returns what rank 0's reply to the engine raised."""
     from vllm.v1.worker.gpu.async_utils import AsyncOutput

@@ -13,8 +13,8 @@ import transformers
 from tests.serving.checkpoints import REAL_WIDTH
 from tests.support.fake_cuda import FakeCuda
 from tests.support.fake_nvml import FakeNvml
+from tests.support.rigs import shrink_start_up
 from vllm_overlay.bench.ranks import run_ranks
-from vllm_overlay.comm import timing
 from vllm_overlay.machine.model import Machine
 
 _shared = {}
@@ -41,6 +41,7 @@ def prepare(folder, emulator):
     # vLLM's CUDA library, which holds this operator, does not load without a driver.
     torch.library.define("_C::minimax_allreduce_rms_qk", "() -> ()")
 
+    import vllm.compilation.passes.pass_manager
     import vllm.distributed.device_communicators.cuda_communicator
     import vllm.distributed.device_communicators.custom_all_reduce
     import vllm.distributed.device_communicators.flashinfer_all_reduce
@@ -57,21 +58,24 @@ def prepare(folder, emulator):
     _shared.update(
         emulator=emulator, minimax=ModelConfig(str(folder), skip_tokenizer_init=True, dtype="bfloat16")
     )
-    timing._SIZES, timing._BUDGET = (256, 2048), 600
+    shrink_start_up()
+    os.environ["VLLM_OVERLAY_CACHE"] = str(folder / "cache")
 
 
-def run(check, scene):
-    return run_ranks(partial(_main, check, scene), len(scene.machine.gpus), scene.variables, 300, "fork")
+def run(check, scene, *arguments):
+    return run_ranks(
+        partial(_main, check, scene, arguments), len(scene.machine.gpus), scene.variables, 300, "fork"
+    )
 
 
-def _main(check, scene, group):
+def _main(check, scene, arguments, group):
     from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 
     config = VllmConfig(device_config=DeviceConfig("cpu"))
     config.model_config = _shared.get(scene.model)
     vars(config.parallel_config).update({"disable_custom_all_reduce": False} | scene.parallel)
     with set_current_vllm_config(config):
-        return check(Rank(scene, group))
+        return check(Rank(scene, group), *arguments)
 
 
 class Rank:

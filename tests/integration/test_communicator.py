@@ -16,6 +16,10 @@ def test_vllms_all_reduce_runs_our_kernel_and_destroying_it_frees_everything(on_
     assert line.startswith("vllm-overlay plan for 3 ranks: all-reduce through host memory (")
 
 
+def test_vllms_all_gather_and_reduce_scatter_are_one_kernel_each(on_ranks):
+    assert on_ranks(checks.gather_and_scatter, Scene(make_machine(2), "another", variables=HOST)) == [2, 2]
+
+
 @pytest.mark.parametrize(
     "more", [{}, {"variables": {"NCCL_P2P_DISABLE": "1"}}, {"parallel": {"disable_custom_all_reduce": True}}]
 )

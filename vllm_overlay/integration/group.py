@@ -5,15 +5,18 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.platforms import current_platform
 
 from vllm_overlay import __version__, settings
 from vllm_overlay.comm.lamport import LamportWorkspace
-from vllm_overlay.comm.tuned import Options, TunedPath
+from vllm_overlay.comm.launcher import FORMATS
+from vllm_overlay.comm.routes import Model
+from vllm_overlay.comm.tuned import TunedPath
+from vllm_overlay.comm.tuning import Options, tune
 from vllm_overlay.comm.vote import Vote
+from vllm_overlay.integration.rivals import nccl_routes, nccl_version
 from vllm_overlay.integration.survey import agree_on_plan
 from vllm_overlay.plan.decide import Plan
 from vllm_overlay.supervision import board
@@ -47,21 +50,29 @@ class Group:
         """Makes what the plan and the model need, once NCCL is there to be timed."""
         widths = _qk_norm_widths(self._config, self._vote.size)
         if self.plan.path == "host":
-            self._start_tuned_path(pynccl, qk_norm=widths is not None)
+            self._start_tuned_path(pynccl, _shapes(self._config, widths, self._vote.size))
         elif self.plan.one_host and self.plan.peer_memory and _lamport_takes(widths, self._vote.size):
             build = partial(LamportWorkspace, device=self._device)
             self.lamport = self._vote.set_up("vLLM's fused QK norm", build)
         if self._vote.rank == 0:
             tuned = self.tuned
-            sizes = f": {tuned.table}; proved and timed in {tuned.seconds_to_start:.1f} s" if tuned else ""
+            sizes = f": {tuned}" if tuned else ""
             logger.info("vllm-overlay plan for %d ranks: %s%s", self._vote.size, self.plan, sizes)
 
-    def _start_tuned_path(self, pynccl: Any, qk_norm: bool) -> None:
+    def _start_tuned_path(self, pynccl: Any, model: Model) -> None:
         # Batch invariance needs one order of summing at every size, which only our kernels keep.
         exclusive = self.plan.forced or envs.VLLM_BATCH_INVARIANT
-        rival = None if exclusive else partial(_nccl_all_reduce, pynccl, self._device_group)
-        options = Options(self._device, self._names, _START_UP_DEADLINE, rival, qk_norm)
-        self.tuned = self._vote.set_up("the host all-reduce", partial(TunedPath, options))
+        options = Options(
+            self._device,
+            self._names,
+            _START_UP_DEADLINE,
+            model,
+            rivals={} if exclusive else nccl_routes(pynccl, self._device_group),
+            rival_version=nccl_version(pynccl),
+            islands=self.plan.peer_islands,
+            same_bits=envs.VLLM_BATCH_INVARIANT,
+        )
+        self.tuned = self._vote.set_up("the host all-reduce", partial(tune, options))
         if self.tuned is None:
             self.plan = self.plan.fall_back("the host all-reduce could not be set up")
             return
@@ -72,6 +83,12 @@ class Group:
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return self.tuned.all_reduce(tensor) if self.tuned else None
+
+    def all_gather(self, tensor: torch.Tensor, dim: int) -> torch.Tensor | None:
+        return self.tuned.all_gather(tensor, dim) if self.tuned else None
+
+    def reduce_scatter(self, tensor: torch.Tensor, dim: int) -> torch.Tensor | None:
+        return self.tuned.reduce_scatter(tensor, dim) if self.tuned else None
 
     def close(self) -> None:
         global _current
@@ -103,6 +120,10 @@ def allows_peer_memory() -> bool:
     return _current is None or _current.plan.peer_memory
 
 
+def has_tuned_path() -> bool:
+    return _current is not None and _current.tuned is not None
+
+
 def begin_serving() -> None:
     if _current and _current.tuned:
         timeout = settings.hang_timeout(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
@@ -118,16 +139,15 @@ def check() -> None:
 
 def compile_factors() -> dict[str, object]:
     """Routes are chosen inside opaque operators, so timings never enter a graph. Fusion passes do."""
-    return {"version": __version__, "peer_memory": allows_peer_memory()}
+    return {"version": __version__, "peer_memory": allows_peer_memory(), "fused_norm": has_tuned_path()}
 
 
-def _nccl_all_reduce(
-    pynccl: Any, group: dist.ProcessGroup, source: torch.Tensor, result: torch.Tensor
-) -> None:
-    if pynccl.disabled:
-        dist.all_reduce(result.copy_(source), group=group)
-    else:
-        pynccl.all_reduce(source, result, stream=torch.cuda.current_stream())
+def _shapes(config: VllmConfig | None, qk_widths: tuple[int, int] | None, ranks: int) -> Model:
+    model = config and config.model_config
+    if not model or not model.get_hidden_size() or model.dtype not in FORMATS:
+        return Model()
+    shares = (qk_widths[0] // ranks, qk_widths[1] // ranks) if qk_widths else None
+    return Model(model.get_hidden_size(), model.dtype, shares)
 
 
 def _is_last_stage(config: VllmConfig, rank: int) -> bool:

@@ -1,0 +1,36 @@
+"""The all-reduce, add and norm become one operator, which gives what vLLM's own norms give."""
+
+import pytest
+
+from tests.integration import fusion
+from tests.integration.ranks import Scene
+from tests.support.fake_nvml import make_machine
+
+FUSED, APART = (0, 1), (1, 0)
+
+
+def scene(choice):
+    return Scene(make_machine(2), variables={"VLLM_OVERLAY_ALLREDUCE": choice})
+
+
+def test_the_pass_fuses_only_what_it_may(on_ranks):
+    assert on_ranks(fusion.through_the_pass, scene("host"))[0] == {
+        "plain": FUSED,
+        "through a view": FUSED,
+        "swapped": FUSED,
+        "gemma": FUSED,
+        "sum read twice": APART,
+        "part of the row": APART,
+        "wider weight": APART,
+    }
+
+
+def test_without_our_kernels_there_is_no_pass(on_ranks):
+    assert set(on_ranks(fusion.through_the_pass, scene("nccl"))[0].values()) == {APART}
+
+
+@pytest.mark.parametrize(
+    ("choice", "width", "launches"), [("host", 3072, 1), ("host", 12, 0), ("nccl", 3072, 0)]
+)
+def test_models_that_ask_for_the_fused_call_get_ours_where_it_fits(on_ranks, choice, width, launches):
+    assert on_ranks(fusion.through_vllms_helpers, scene(choice), width) == [[launches] * 3] * 2
