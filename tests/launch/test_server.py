@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.support.installs import stock_copy
 from tests.support.models import reference_greedy_tokens
 from tests.support.server import CPU_ENVIRONMENT, OVERLAY, serve
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.launch.gpu import why_no_gpu
 from vllm_overlay.patching import engine, locks
 from vllm_overlay.patching.diff import load_patches
+from vllm_overlay.patching.stock import stock_copy
 
 pytestmark = pytest.mark.server
 

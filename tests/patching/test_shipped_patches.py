@@ -5,12 +5,12 @@ import subprocess
 
 import pytest
 
-from tests.support.installs import stock_copy
 from tests.support.sandbox import CHECKOUT
 from vllm_overlay.patching import engine
 from vllm_overlay.patching.diff import load_patches, read_patch
 from vllm_overlay.patching.installation import Installation, record_hash
 from vllm_overlay.patching.merge import merge
+from vllm_overlay.patching.stock import stock_copy
 from vllm_overlay.patching.survey import read_files
 
 PATCHES = load_patches()

@@ -9,12 +9,12 @@ import zipfile
 
 import pytest
 
-from tests.support.installs import stock_copy
 from tests.support.sandbox import CHECKOUT
 from vllm_overlay.launch.cpu import CPU_LIBRARY
 from vllm_overlay.patching import engine
 from vllm_overlay.patching.diff import load_patches, read_patch
 from vllm_overlay.patching.installation import Installation, record_hash
+from vllm_overlay.patching.stock import stock_copy
 
 JSON = """{"a": "it's $HOME, $$ and $(shell false) # \\"x\\"", "b": [1, 2]}"""
 

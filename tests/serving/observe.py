@@ -1,9 +1,8 @@
-"""What can be seen of a running server: its log-probabilities, its kernels and its speed."""
+"""What can be seen of a running server: its log-probabilities and its kernels."""
 
 import random
 import re
 import statistics
-import time
 
 from tests.serving.checkpoints import VOCABULARY
 
@@ -17,28 +16,21 @@ CASE_1_VARIABLES = {
     "VLLM_MARLIN_USE_ATOMIC_ADD": "1",
     "VLLM_USE_NCCL_SYMM_MEM": "0",
 }
-_TRACED_STEPS, _TIMED_STEPS, _LONG_PROMPT, _REPEATS = 16, 128, 2000, 3
+_TRACED_STEPS = 16
 
 
-def _prompt(length, seed=0):
-    return random.Random(length + seed).choices(range(8, VOCABULARY), k=length)
-
-
-def _complete(server, prompts, tokens, **more):
-    body = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-    reply = server.post("/v1/completions", body | more)
-    assert reply.status == 200, reply.text
-    return reply.json()["choices"]
+def _prompt(length):
+    return random.Random(length).choices(range(8, VOCABULARY), k=length)
 
 
 def log_probability_errors(server, reference):
     """The server decodes, alone and in a batch. The reference scores the same tokens as one prompt."""
     errors = []
     for prompts in ([_prompt(5)], [_prompt(length) for length in (1, 17, 130, 700)]):
-        choices = _complete(server, prompts, 32, logprobs=0, return_token_ids=True, temperature=1, seed=0)
+        choices = server.complete(prompts, 32, logprobs=0, return_token_ids=True, temperature=1, seed=0)
         for prompt, choice in zip(prompts, choices, strict=True):
             tokens = choice["token_ids"]
-            [scored] = _complete(reference, prompt + tokens, 1, prompt_logprobs=0)
+            [scored] = reference.complete(prompt + tokens, 1, prompt_logprobs=0)
             rows = zip(tokens, choice["logprobs"]["token_logprobs"], strict=True)
             for (token, own), theirs in zip(rows, scored["prompt_logprobs"][len(prompt) :], strict=True):
                 errors.append(abs(own - theirs[str(token)]["logprob"]))
@@ -60,37 +52,14 @@ def chat_tokens(server):
 def collectives_in_a_decode_step(server):
     """Rank 0's calls of each communication kernel, by torch's profiler."""
     assert server.post("/collective_rpc", {"method": "start_trace"}).status == 200
-    _complete(server, _prompt(1), _TRACED_STEPS)
+    server.complete(_prompt(1), _TRACED_STEPS)
     kernels = server.post("/collective_rpc", {"method": "stop_trace"}).json()["results"][0]
     return {
         name.split("(")[0]: calls / _TRACED_STEPS
         for name, (calls, _) in kernels.items()
-        if re.match("one_shot|two_shot|qk_norm|nccl", name)
+        if re.match("one_shot|two_shot|qk_norm|add_norm|all_gather|nccl", name)
     }
 
 
 def plan_lines(server):
     return re.findall(r"vllm-overlay plan for .*", server.log)
-
-
-def decode_tokens_a_second(server, requests):
-    """Leaves out the first token, and with it the cost of a request."""
-    return (
-        requests
-        * _TIMED_STEPS
-        / (_seconds(server, requests, 8, 1 + _TIMED_STEPS) - _seconds(server, requests, 8, 1))
-    )
-
-
-def seconds_to_first_token(server):
-    return _seconds(server, 1, _LONG_PROMPT, 1)
-
-
-def _seconds(server, requests, length, tokens):
-    times = []
-    for repeat in range(_REPEATS):
-        prompts = [_prompt(length, 1 + repeat * requests + request) for request in range(requests)]
-        started = time.perf_counter()
-        _complete(server, prompts, tokens)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times)

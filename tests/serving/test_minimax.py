@@ -1,57 +1,67 @@
 """Case 1 end to end: a MiniMax-M2 of real width, compiled and in CUDA graphs, with peer access refused."""
 
 import pytest
+import torch
 
 from tests.serving import checkpoints, fleet, observe
 from vllm_overlay.bench.ranks import mps
 
 pytestmark = pytest.mark.gpu
-LAYERS = 2
-CASES = ("tp2", "tp8", "tp8-int4")
+LAYERS = 4
+# Marlin is PTX on some GPUs, which a driver older than the wheel's CUDA cannot load.
+INT4_FLAGS = (*observe.CASE_1_FLAGS, "--moe-backend", "triton")
 
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     folder = tmp_path_factory.mktemp("minimax")
-    plain, packed = checkpoints.save(folder, LAYERS, "cpu")
+    plain, packed = checkpoints.save(folder, LAYERS, "cuda")
+    torch.cuda.empty_cache()
     with mps() as service:
         # Ranks that take turns on a GPU make any timing meaningless.
-        host = {"VLLM_OVERLAY_ALLREDUCE": "host"} if service is None else {}
+        host = {"VLLM_OVERLAY_ALLREDUCE": "host"} if service is None and torch.cuda.device_count() < 8 else {}
     members = {
         "tp1": fleet.Member(plain, 1),
         "tp2": fleet.Member(plain, 2, variables=host),
         "tp8": fleet.Member(plain, 8, variables=host),
-        "tp8-int4": fleet.Member(packed, 8, False, observe.CASE_1_FLAGS, observe.CASE_1_VARIABLES | host),
+        "tp8-int4": fleet.Member(packed, 8, False, INT4_FLAGS, observe.CASE_1_VARIABLES | host),
     }
-    return members, folder
+    with fleet.start(members, folder) as started:
+        started["tp1"].wait_until_ready()
+        yield started
 
 
-@pytest.fixture(scope="module", params=CASES)
-def pair(request, servers):
-    """One at a time beside the reference, so that a GPU of 24 GB is enough."""
-    members, folder = servers
-    with fleet.start(
-        {name: members[name] for name in ("tp1", request.param)}, folder / request.param
-    ) as started:
-        for server in started.values():
-            server.wait_until_ready()
-        yield started[request.param], started["tp1"]
+@pytest.fixture(params=["tp2", "tp8", "tp8-int4"])
+def server(request, servers):
+    servers[request.param].wait_until_ready()
+    return servers[request.param]
 
 
-def test_log_probabilities_match_one_gpus(pair):
+def test_log_probabilities_match_one_gpus(server, servers):
     # The logits reach 4, where bf16 numbers lie 1/32 apart.
-    errors = observe.log_probability_errors(*pair)
-    assert errors["mean"] < 1 / 32 and errors["largest"] < 4 / 32
+    errors = observe.log_probability_errors(server, servers["tp1"])
+    print(errors)
+    assert errors["mean"] < 1 / 64 and errors["largest"] < 3 / 32
 
 
-def test_a_decode_step_runs_our_kernels(pair):
-    calls = observe.collectives_in_a_decode_step(pair[0])
-    assert sum(count for name, count in calls.items() if "_shot" in name) == 2 * LAYERS + 1
-    assert calls["qk_norm_bfloat16"] == LAYERS
-    assert not [name for name in calls if "AllReduce" in name]
+def test_a_decode_step_runs_our_kernels_and_none_of_nccls(server):
+    calls = observe.collectives_in_a_decode_step(server)
+    print(calls)
+    assert (calls["add_norm_bfloat16"], calls["qk_norm_bfloat16"], calls["all_gather"]) == (
+        2 * LAYERS,
+        LAYERS,
+        1,
+    )
+    assert not [name for name in calls if "nccl" in name]
 
 
-def test_one_line_states_the_plan(pair):
-    [line] = observe.plan_lines(pair[0])
+def test_one_line_states_the_plan(server):
+    [line] = observe.plan_lines(server)
+    print(line)
     assert "all-reduce through host memory" in line
-    assert "Lamport workspace" not in pair[0].log
+    assert "Lamport workspace" not in server.log
+
+
+def test_case_1s_parsers_answer_a_chat_with_tools(servers):
+    servers["tp8-int4"].wait_until_ready()
+    assert observe.chat_tokens(servers["tp8-int4"]) == 8

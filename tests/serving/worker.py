@@ -1,27 +1,13 @@
-"""vLLM's GPU worker, on a machine with too few GPUs and no peer access. It works in stock vLLM too."""
+"""The benchmark's worker, with torch's profiler."""
 
-import os
-import time
 from collections import defaultdict
-from pathlib import Path
 
 import torch
-from cuda.bindings import runtime
-from vllm.v1.worker import gpu_worker
 
-from vllm_overlay.bench import nccl
+from vllm_overlay.integration import bench_worker
 
 
-class Worker(gpu_worker.Worker):
-    def init_device(self):
-        runtime.cudaIpcOpenMemHandle = lambda *_: (runtime.cudaError_t.cudaErrorPeerAccessUnsupported, 0)
-        nccl.forbid_p2p_within_a_gpu(nccl.library())
-        gpus, ranks = os.environ["FLEET_GPUS"].split(), range(self.parallel_config.world_size)
-        self.parallel_config.assigned_physical_gpu_ids = [int(gpus[rank % len(gpus)]) for rank in ranks]
-        self._wait_at("join")
-        super().init_device()
-        self._wait_at("load")
-
+class Worker(bench_worker.Worker):
     def start_trace(self):
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._trace.start()
@@ -35,9 +21,3 @@ class Worker(gpu_worker.Worker):
             if event.device_type == torch.autograd.DeviceType.CUDA:
                 kernels[event.name].append(event.device_time)
         return {name: [len(times), sum(times)] for name, times in kernels.items()}
-
-    def _wait_at(self, gate):
-        path = Path(os.environ["FLEET_GATES"], gate)
-        path.with_suffix(f".{self.rank}").touch()
-        while not path.exists():
-            time.sleep(0.05)

@@ -1,9 +1,10 @@
-"""Times our all-reduce beside NCCL's, in the same processes."""
+"""Times our collectives beside stock vLLM's, in the same processes."""
 
 import datetime
 import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,74 +12,87 @@ import torch
 import torch.distributed as dist
 
 from vllm_overlay import __version__
-from vllm_overlay.bench import nccl
+from vllm_overlay.bench import limits, nccl
 from vllm_overlay.bench.ranks import RankFailed, gpu_share, mps, run_ranks
 from vllm_overlay.comm import device as gpu
-from vllm_overlay.comm import reference
-from vllm_overlay.comm.mailboxes import METHODS
-from vllm_overlay.comm.timing import time_call
-from vllm_overlay.comm.tuned import Options, TunedPath
+from vllm_overlay.comm.routes import PAUSES, Model
+from vllm_overlay.comm.staging import STAGING_BYTES
+from vllm_overlay.comm.tuned import TunedPath
+from vllm_overlay.comm.tuning import Options, tune
 from vllm_overlay.comm.vote import SetUp, Vote
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.kernels.layout import inbox_bytes
 from vllm_overlay.machine.live import read_machine
-from vllm_overlay.plan.table import NCCL
 
-_DTYPE = torch.bfloat16
-_DEADLINE = 30.0
+_DEADLINE = 120.0
 _TIMEOUT = 900.0
-_REPLAYS = 9
+_PRELOAD = ("vllm.distributed", "vllm.model_executor.layers.layernorm")
+"""Imported once for all ranks. Neither starts CUDA."""
+_Q, _K = 6144, 1024
+"""MiniMax-M2's widths, over all ranks."""
+
+Measured = tuple[dict[str, Any], list[dict[str, Any]], list[dict[str, Any]]]
+"""Facts about a group, its all-reduce rows, and its other rows."""
 
 
 def benchmark(
-    rank_counts: Sequence[int] | None, sizes: Sequence[int], progress: Callable[[str], None]
+    rank_counts: Sequence[int] | None,
+    sizes: Sequence[int],
+    island_size: int | None,
+    progress: Callable[[str], None],
 ) -> dict[str, Any]:
-    gpus = torch.cuda.device_count()
-    if not gpus:
-        raise OverlayError("found no GPU that CUDA can use. `vllm-overlay doctor` may say why.")
-    rank_counts = rank_counts or [ranks for ranks in (2, 4, 8) if ranks <= gpus or gpus == 1]
-    shared = max(rank_counts) > gpus
-    groups, rows = [], []
-    with mps() if shared else nullcontext({}) as service:
-        if service is None:
-            raise OverlayError(
-                f"{max(rank_counts)} ranks on {gpus} GPU(s) would take turns, which says nothing of speed. "
-                "Install nvidia-cuda-mps-control, or ask for fewer with --ranks."
-            )
+    gpus, rank_counts = torch.cuda.device_count(), choose_rank_counts(rank_counts)
+    groups, rows, other_rows = [], [], []
+    with ExitStack() as stack:
+        service = (max(rank_counts) > gpus and stack.enter_context(mps())) or {}
         for ranks in rank_counts:
             progress(f"timing {ranks} ranks")
             with tempfile.TemporaryDirectory() as logs:
                 environ = nccl.variables(logs, ranks > gpus)
                 if ranks > gpus:
                     environ |= service | gpu_share(ranks, gpus)
-                group, own_rows = run_ranks(partial(_rank, sizes, gpus), ranks, environ, _TIMEOUT)[0]
+                work = partial(_rank, sizes, gpus, island_size)
+                group, own, others = run_ranks(work, ranks, environ, _TIMEOUT, preload=_PRELOAD)[0]
                 groups.append(group | {"nccl_transports": nccl.transports(logs)})
-            rows += own_rows
+            rows += own
+            other_rows += others
+    measured = {"island_size": island_size, "groups": groups, "rows": rows, "other_rows": other_rows}
+    return describe_run(rank_counts) | measured
+
+
+def choose_rank_counts(wanted: Sequence[int] | None) -> list[int]:
+    gpus = torch.cuda.device_count()
+    if not gpus:
+        raise OverlayError("found no GPU that CUDA can use. `vllm-overlay doctor` may say why.")
+    counts = sorted(set(wanted or [ranks for ranks in (2, 4, 8) if ranks <= gpus or gpus == 1]))
+    if counts[-1] > gpus:
+        with mps() as service:
+            if service is None:
+                raise OverlayError(
+                    f"{counts[-1]} ranks on {gpus} GPU(s) would take turns, which says nothing of speed. "
+                    "Install nvidia-cuda-mps-control, or ask for fewer with --ranks."
+                )
+    return counts
+
+
+def describe_run(rank_counts: Sequence[int]) -> dict[str, Any]:
+    machine = read_machine()
     return {
         "date": datetime.date.today().isoformat(),
         "version": __version__,
-        "machine": describe_machine(),
-        "shared_gpu": shared,
+        "machine": {
+            "gpus": [card.name for card in machine.gpus],
+            "pcie_widths": [card.pcie_width for card in machine.gpus],
+            "driver": machine.driver_version,
+            "virtual_machine": machine.host.virtual_machine,
+            "torch": torch.__version__,
+        },
+        "shared_gpu": max(rank_counts) > torch.cuda.device_count(),
         "dtype": "bfloat16",
-        "groups": groups,
-        "rows": rows,
     }
 
 
-def describe_machine() -> dict[str, Any]:
-    machine = read_machine()
-    return {
-        "gpus": [card.name for card in machine.gpus],
-        "pcie_widths": [card.pcie_width for card in machine.gpus],
-        "driver": machine.driver_version,
-        "virtual_machine": machine.host.virtual_machine,
-        "torch": torch.__version__,
-    }
-
-
-def _rank(
-    sizes: Sequence[int], gpus: int, group: dist.ProcessGroup
-) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def _rank(sizes: Sequence[int], gpus: int, island_size: int | None, group: dist.ProcessGroup) -> Measured:
     ranks = group.size()
     device = torch.device("cuda", group.rank() % gpus)
     torch.cuda.set_device(device)
@@ -86,51 +100,29 @@ def _rank(
     torch.zeros(1, device=device)
     with closing(nccl.Nccl(group, ranks > gpus)) as rival, closing(Vote(group)) as vote:
         # A server has used NCCL once before our start-up begins.
-        rival.all_reduce(*torch.zeros(2, 8, device=device))
-        options = Options(device, range(ranks), _DEADLINE, rival.all_reduce)
-        path = vote.set_up("the host all-reduce", partial(TunedPath, options))
-        rows = path and vote.set_up("a benchmark", partial(_measure, path, rival, sizes))
-        if not path or not rows:
+        rival.routes()["all_reduce"](*torch.zeros(2, 8, device=device))
+        model = Model(qk_widths=(_Q // ranks, _K // ranks) if _K % ranks == 0 else None)
+        islands = [range(ranks)[first:][:island_size] for first in range(0, ranks, island_size or 1)]
+        options = Options(device, list(range(ranks)), _DEADLINE, model, rival.routes(), remembers=False)
+        options = replace(options, islands=islands if island_size else ())
+        path = vote.set_up("the host all-reduce", partial(tune, options))
+        measured = path and vote.set_up("a benchmark", partial(_measure, path, options, sizes))
+        if not measured:
             raise RankFailed("; ".join(map(str, vote.failures.values())))
-        return {
-            "ranks": ranks,
-            "shared_gpu": ranks > gpus,
-            "nccl": rival.version,
-            "plan": str(path.table),
+        measured[0].update(ranks=ranks, shared_gpu=ranks > gpus, nccl=rival.version)
+        return measured
+
+
+def _measure(path: TunedPath, options: Options, sizes: Sequence[int], set_up: SetUp) -> Measured:
+    from vllm_overlay.bench import rows  # imports vLLM, which only the ranks need
+
+    with gpu.side_stream(options.device), set_up.step("time the collectives"):
+        group = {
+            "plan": {collective: str(table) for collective, table in path.tables.items()},
             "start_up_seconds": round(path.seconds_to_start, 2),
-            "host_bytes_per_rank": inbox_bytes(ranks),
-        }, rows
-
-
-def _measure(path: TunedPath, rival: nccl.Nccl, sizes: Sequence[int], set_up: SetUp) -> list[dict[str, Any]]:
-    device, rows = path.mailboxes.device, []
-    with gpu.side_stream(device), set_up.step("time the all-reduce"):
-        for size in sizes:
-            # Small whole numbers, whose sum every order of adding gets exactly.
-            pattern = torch.arange(size // _DTYPE.itemsize, dtype=torch.int32, device=device) % 13
-            source = (pattern + set_up.rank).to(_DTYPE)
-            expected = (pattern * set_up.size + sum(range(set_up.size))).to(_DTYPE)
-            routes = {
-                method.replace("_", "-"): partial(path.mailboxes.all_reduce, method) for method in METHODS
-            }
-            times = {}
-            for name, route in {**routes, NCCL: rival.all_reduce}.items():
-                result = torch.full_like(source, torch.nan)
-                calls = max(2, min(100, (16 << 20) // size))
-                times[name] = time_call(set_up, partial(route, source, result), calls, _REPLAYS)
-                path.control.check()
-                if wrong := reference.count_differences(result, expected):
-                    raise ArithmeticError(f"{name} got {wrong} values wrong at {size} bytes")
-            chosen = path.table.route(size)
-            method = chosen if chosen in routes else min(routes, key=times.__getitem__)
-            rows.append(
-                {
-                    "ranks": set_up.size,
-                    "bytes": size,
-                    "overlay_us": round(times[method], 2),
-                    "nccl_us": round(times[NCCL], 2),
-                    "method": method,
-                    "chosen": chosen != NCCL,
-                }
-            )
-    return rows
+            "host_bytes_per_rank": inbox_bytes(set_up.size) + STAGING_BYTES,
+            "trip_us": limits.trip_microseconds(set_up, path.mailboxes, PAUSES[:4]),
+            "gigabytes_a_second": limits.gigabytes_a_second(set_up, options.device),
+        }
+        others = rows.other_rows(set_up, path, options) + rows.lamport_rows(set_up, path, options)
+        return group, rows.all_reduce_rows(set_up, path, options, sizes), others

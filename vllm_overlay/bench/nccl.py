@@ -4,12 +4,14 @@ import ctypes
 import os
 import re
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from vllm_overlay.comm.device import stream_handle
+from vllm_overlay.comm.routes import Collective, Route
 from vllm_overlay.errors import OverlayError
 
 _TYPES = {torch.float16: 6, torch.float32: 7, torch.bfloat16: 9}
@@ -92,10 +94,18 @@ class Nccl:
         self._handle = ctypes.c_void_p()
         self._call("ncclCommInitRank", ctypes.byref(self._handle), group.size(), identity, group.rank())
 
-    def all_reduce(self, source: torch.Tensor, result: torch.Tensor) -> None:
+    def routes(self) -> dict[Collective, Route]:
+        return {
+            "all_reduce": partial(self._run, "ncclAllReduce", (_SUM,)),
+            "all_gather": partial(self._run, "ncclAllGather", ()),
+            "reduce_scatter": partial(self._run, "ncclReduceScatter", (_SUM,)),
+        }
+
+    def _run(self, name: str, operation: tuple[int, ...], source: torch.Tensor, result: torch.Tensor) -> None:
         pointers = (ctypes.c_void_p(source.data_ptr()), ctypes.c_void_p(result.data_ptr()))
-        count, stream = ctypes.c_size_t(source.numel()), ctypes.c_void_p(stream_handle(source.device))
-        self._call("ncclAllReduce", *pointers, count, _TYPES[source.dtype], _SUM, self._handle, stream)
+        count = ctypes.c_size_t(min(source.numel(), result.numel()))
+        stream = ctypes.c_void_p(stream_handle(source.device))
+        self._call(name, *pointers, count, _TYPES[source.dtype], *operation, self._handle, stream)
 
     def close(self) -> None:
         self._call("ncclCommDestroy", self._handle)

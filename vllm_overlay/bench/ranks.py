@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Literal, TypeVar
@@ -31,10 +31,11 @@ def run_ranks(
     environ: Mapping[str, str],
     timeout: float,
     start_method: Literal["forkserver", "fork"] = "forkserver",
+    preload: Sequence[str] = (),
 ) -> list[_T]:
     """Every rank's result. When one fails or time runs out, all are ended."""
     context: Any = multiprocessing.get_context(start_method)
-    context.set_forkserver_preload(["vllm_overlay.comm.tuned"])
+    context.set_forkserver_preload(["vllm_overlay.comm.tuning", *preload])
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(ranks)]
         variables = {**os.environ, **environ}

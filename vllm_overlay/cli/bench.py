@@ -2,24 +2,27 @@
 
 import argparse
 import json
+import os
 import re
 import sys
-from typing import Any
+from functools import partial
+from pathlib import Path
 
-from rich.console import Console
-from rich.table import Table
-
+from vllm_overlay.bench.plot import draw
+from vllm_overlay.bench.tables import show, show_serving
+from vllm_overlay.errors import OverlayError
 from vllm_overlay.plan.decide import MAX_RANKS
 from vllm_overlay.plan.table import size_text
 
-_SIZES = (16, 6 << 10, 24 << 10, 96 << 10, 384 << 10, 3 << 20, 24 << 20)
+_SIZES = (16, 6 << 10, 24 << 10, 96 << 10, 384 << 10, 3 << 20, 24 << 20, 256 << 20)
+_LAYERS = 62
 _LARGEST = 256 << 20
 
 
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="vllm-overlay bench",
-        description="Time our all-reduce beside NCCL's shared-memory transport: bf16, in CUDA graphs. "
+        description="Time our collectives beside NCCL's shared-memory transport: bf16, in CUDA graphs. "
         "Ranks share GPUs when there are too few.",
     )
     parser.add_argument(
@@ -33,17 +36,63 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--sizes", nargs="+", type=_size, default=_SIZES, metavar="SIZE", help="such as 16 or 6KiB"
     )
+    parser.add_argument(
+        "--island-size",
+        type=int,
+        choices=range(2, MAX_RANKS + 1),
+        metavar="N",
+        help="also try mailboxes in peer memory, among each N neighbouring ranks; "
+        "only where `vllm-overlay doctor` finds peer access safe",
+    )
+    parser.add_argument("--plot", type=_new_file, metavar="FILE.svg", help="also draw the speed-up by size")
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    serve = parser.add_argument_group("whole servers")
+    serve.add_argument("--serve", action="store_true", help="time vllm serve beside stock vLLM's instead")
+    serve.add_argument(
+        "--layers",
+        type=int,
+        choices=range(1, _LAYERS + 1),
+        default=_LAYERS,
+        metavar="N",
+        help=f"each takes 150 MB a server, and two servers run at once (default: {_LAYERS})",
+    )
+    serve.add_argument(
+        "--together", action="store_true", help="start all servers at once: faster, if they fit"
+    )
     arguments = parser.parse_args(argv)
+    if arguments.serve and (arguments.plot or arguments.island_size or arguments.sizes is not _SIZES):
+        parser.error("--plot, --sizes and --island-size do not go with --serve")
+    if arguments.serve and set(arguments.ranks or ()) - {2, 4, 8}:
+        parser.error("with --serve, --ranks must be 2, 4 or 8, which divide the model's heads")
+    if not arguments.serve and (arguments.together or arguments.layers != _LAYERS):
+        parser.error("--layers and --together need --serve")
 
-    from vllm_overlay.bench.all_reduce import benchmark  # torch takes seconds to import
+    from vllm_overlay.bench import all_reduce, serving  # torch takes seconds to import
 
-    report = benchmark(arguments.ranks, arguments.sizes, lambda text: print(text, file=sys.stderr))
+    progress = partial(print, file=sys.stderr)
+    if arguments.serve:
+        report = serving.benchmark(arguments.ranks, arguments.layers, arguments.together, progress)
+    else:
+        report = all_reduce.benchmark(arguments.ranks, arguments.sizes, arguments.island_size, progress)
     if arguments.json:
         print(json.dumps(report, indent=2))
     else:
-        show(report)
+        (show_serving if arguments.serve else show)(report)
+    if arguments.plot:
+        try:
+            arguments.plot.write_text(draw(report), encoding="utf-8")
+        except OSError as error:
+            raise OverlayError(
+                f"cannot write {arguments.plot}: {error.strerror}. Choose another --plot."
+            ) from None
     return 0
+
+
+def _new_file(text: str) -> Path:
+    path = Path(text)
+    if path.suffix.lower() != ".svg" or not os.access(path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"{text!r} must end in .svg, in a folder that you can write to")
+    return path
 
 
 def _size(text: str) -> int:
@@ -52,24 +101,3 @@ def _size(text: str) -> int:
     if not 2 <= size <= _LARGEST or size % 2:
         raise argparse.ArgumentTypeError(f"{text!r} is not an even size from 2 B to {size_text(_LARGEST)}")
     return size
-
-
-def show(report: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False)
-    table = Table("ranks", "size", "ours, µs", "NCCL, µs", "speed-up", "a server takes", box=None)
-    for column in table.columns[:-1]:
-        column.justify = "right"
-    for row in report["rows"]:
-        times = (
-            f"{row['overlay_us']:.1f}",
-            f"{row['nccl_us']:.1f}",
-            f"{row['nccl_us'] / row['overlay_us']:.2f}",
-        )
-        table.add_row(
-            str(row["ranks"]), size_text(row["bytes"]), *times, row["method"] if row["chosen"] else "NCCL"
-        )
-    console.print(table)
-    for group in report["groups"]:
-        where = "sharing a GPU" if group["shared_gpu"] else "on a GPU each"
-        transports = " and ".join(group["nccl_transports"]) or "an unknown transport"
-        console.print(f"{group['ranks']} ranks {where}; NCCL {group['nccl']} used {transports}.")

@@ -1,0 +1,51 @@
+"""What the link allows: the time of one trip through host memory, and the bandwidth."""
+
+from functools import partial
+
+import torch
+
+from vllm_overlay.comm.mailboxes import Mailboxes
+from vllm_overlay.comm.timing import time_calls
+from vllm_overlay.comm.vote import SetUp
+from vllm_overlay.kernels.layout import PAYLOAD, VECTOR_BYTES
+
+_TRIPS = 200
+_COPY_BYTES, _COPIES = 16 << 20, 8
+
+
+def trip_microseconds(set_up: SetUp, mailboxes: Mailboxes, pauses: tuple[int, ...]) -> float:
+    """From one GPU's store to another's load of it. One block makes all the trips, in one launch."""
+    source, result = torch.zeros(2, _TRIPS * PAYLOAD * VECTOR_BYTES // 4, device=mailboxes.device)
+    calls = {str(pause): partial(mailboxes.all_reduce, "one_shot", source, result, pause) for pause in pauses}
+    most, mailboxes.most_blocks = mailboxes.most_blocks, 1
+    try:
+        return round(min(time_calls(set_up, calls, 1, 5).values()) / _TRIPS, 2)
+    finally:
+        mailboxes.most_blocks = most
+
+
+def gigabytes_a_second(set_up: SetUp, device: torch.device) -> dict[str, float]:
+    """Of the copy engines, summed over the ranks, which all copy at once. `both` counts one direction."""
+    host = torch.empty(2, _COPY_BYTES, dtype=torch.uint8, pin_memory=True)
+    gpu, other = torch.empty_like(host, device=device), torch.cuda.Stream(device)
+
+    def down() -> None:
+        for _ in range(_COPIES):
+            gpu[0].copy_(host[0], non_blocking=True)
+
+    def up() -> None:
+        for _ in range(_COPIES):
+            host[1].copy_(gpu[1], non_blocking=True)
+
+    def both() -> None:
+        other.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(other):
+            up()
+        down()
+        torch.cuda.current_stream().wait_stream(other)
+
+    speeds = {}
+    for name, copies in {"to_gpu": down, "to_host": up, "both": both}.items():
+        time = time_calls(set_up, {name: copies}, 1, 3, eager=True)[name]
+        speeds[name] = round(set_up.size * _COPIES * _COPY_BYTES / time / 1000, 1)
+    return speeds

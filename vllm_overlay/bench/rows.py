@@ -1,0 +1,123 @@
+"""What a rank of the benchmark times: each collective, by the route a server would take, beside stock."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from vllm_overlay.comm import reference
+from vllm_overlay.comm.lamport import LamportWorkspace
+from vllm_overlay.comm.routes import Collective, Route
+from vllm_overlay.comm.timing import time_calls
+from vllm_overlay.comm.tuned import TunedPath
+from vllm_overlay.comm.tuning import Options
+from vllm_overlay.comm.vote import SetUp
+from vllm_overlay.integration import stock_norms
+from vllm_overlay.plan.table import NCCL, method_of
+
+Row = dict[str, Any]
+_TOKENS: dict[Collective, tuple[int, ...]] = {
+    "add_norm": (1, 4, 32),
+    "qk_norm": (1, 4, 32),
+    "all_gather": (1, 16, 64, 4096),
+    "reduce_scatter": (1, 16, 64, 4096),
+}
+_OURS, _STOCK = "overlay", "stock"
+
+
+def all_reduce_rows(set_up: SetUp, path: TunedPath, options: Options, sizes: Sequence[int]) -> list[Row]:
+    dtype, rows = options.model.dtype, []
+    for size in sizes:
+        # Small whole numbers, whose sum every order of adding gets exactly.
+        pattern = torch.arange(size // dtype.itemsize, dtype=torch.int32, device=options.device) % 13
+        source = (pattern + set_up.rank).to(dtype)
+        expected = (pattern * set_up.size + sum(range(set_up.size))).to(dtype)
+        name, chosen = _our_route(path, "all_reduce", size)
+        routes = {_OURS: path.routes["all_reduce"][name], _STOCK: options.rivals["all_reduce"]}
+        results = {side: torch.full_like(source, torch.nan) for side in routes}
+        calls = {side: partial(route, source, results[side]) for side, route in routes.items()}
+        times = time_calls(set_up, calls, *_effort(size))
+        eager = time_calls(set_up, calls, *_effort(size), eager=True)
+        path.control.check()
+        for side, result in results.items():
+            if wrong := reference.count_differences(result, expected):
+                raise ArithmeticError(f"the {side} all-reduce got {wrong} values wrong at {size} bytes")
+        rows.append(
+            {
+                "ranks": set_up.size,
+                "bytes": size,
+                "overlay_us": round(times[_OURS], 2),
+                "nccl_us": round(times[_STOCK], 2),
+                "eager_overlay_us": round(eager[_OURS], 2),
+                "eager_nccl_us": round(eager[_STOCK], 2),
+                "method": method_of(name),
+                "chosen": chosen,
+            }
+        )
+    return rows
+
+
+def other_rows(set_up: SetUp, path: TunedPath, options: Options) -> list[Row]:
+    all_reduce = options.rivals["all_reduce"]
+    rivals: dict[Collective, Route] = {
+        **options.rivals,
+        "add_norm": partial(stock_norms.add_norm, all_reduce),
+        "qk_norm": partial(stock_norms.qk_norm, all_reduce, set_up.size),
+    }
+    return [
+        _row(set_up, path, options, collective, tokens, rivals[collective])
+        for collective, counts in _TOKENS.items()
+        for tokens in counts
+        if collective in path.tables
+    ]
+
+
+def lamport_rows(set_up: SetUp, path: TunedPath, options: Options) -> list[Row]:
+    """vLLM's kernel waits without a deadline, so it runs only where our mailboxes have proved every pair."""
+    if (
+        len(options.islands) != 1
+        or "qk_norm" not in path.tables
+        or "peer one-shot/0" not in path.routes["qk_norm"]
+    ):
+        return []
+    workspace = LamportWorkspace(set_up, options.device)
+    rival = partial(stock_norms.lamport_qk_norm, workspace.pointers, set_up.rank, set_up.size)
+    rows = [_row(set_up, path, options, "qk_norm", tokens, rival) for tokens in _TOKENS["qk_norm"]]
+    return [row | {"collective": "qk_norm_lamport"} for row in rows]
+
+
+def _row(
+    set_up: SetUp, path: TunedPath, options: Options, collective: Collective, tokens: int, rival: Route
+) -> Row:
+    size = tokens * options.model.token_bytes(collective)
+    name, chosen = _our_route(path, collective, size)
+    operands = options.model.operands(collective, size, set_up.size, options.device)
+    routes = {_OURS: path.routes[collective][name], _STOCK: rival}
+    times = time_calls(
+        set_up, {side: partial(route, *operands) for side, route in routes.items()}, *_effort(size)
+    )
+    path.control.check()
+    return {
+        "collective": collective,
+        "ranks": set_up.size,
+        "tokens": tokens,
+        "overlay_us": round(times[_OURS], 2),
+        "stock_us": round(times[_STOCK], 2),
+        "method": method_of(name),
+        "chosen": chosen,
+    }
+
+
+def _our_route(path: TunedPath, collective: Collective, size: int) -> tuple[str, bool]:
+    """The route that a server takes, or where that is NCCL, our best at the nearest timed size."""
+    if (name := path.tables[collective].route(size)) != NCCL:
+        return name, True
+    timings = path.timings[collective]
+    times = timings[min((timed for timed in timings if timed >= size), default=max(timings))]
+    return min((name for name in times if name != NCCL), key=times.__getitem__), False
+
+
+def _effort(size: int) -> tuple[int, int]:
+    """Calls in a graph, and its timed replays."""
+    return max(1, min(100, (16 << 20) // size)), 9 if size < 64 << 20 else 3

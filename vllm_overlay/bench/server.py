@@ -1,0 +1,152 @@
+"""A vLLM server on a free local port, which ends with everything that it started."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.patching.stock import stock_copy
+
+VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
+START_SECONDS = 600
+
+_T = TypeVar("_T")
+_ALWAYS = {"VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": None}
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class ServerFailed(OverlayError):
+    exit_status = 1
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    text: str
+
+    def json(self) -> Any:
+        return json.loads(self.text)
+
+
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[bytes]
+    """The API server. Its pid is also the id of the process group of everything that it starts."""
+    port: int
+    log_path: Path
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
+
+    @property
+    def log(self) -> str:
+        """stdout and stderr of every process, so far."""
+        return self.log_path.read_text(errors="replace")
+
+    def get(self, path: str, timeout: float = 60) -> Reply:
+        return self._request(path, None, timeout)
+
+    def post(self, path: str, body: object, timeout: float = 120) -> Reply:
+        """An HTTP error is a Reply too."""
+        return self._request(path, json.dumps(body).encode(), timeout)
+
+    def complete(self, prompts: object, tokens: int, **more: object) -> Any:
+        """The choices for prompts of token ids, greedily unless `more` says otherwise."""
+        body = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        reply = self.post("/v1/completions", body | more)
+        if reply.status != 200:
+            raise ServerFailed(f"The server answered {reply.status}: {reply.text}")
+        return reply.json()["choices"]
+
+    def wait_until_ready(self, timeout: float = START_SECONDS) -> None:
+        self._wait("be ready", self._is_healthy, timeout)
+
+    def _wait(self, what: str, condition: Callable[[], _T], timeout: float) -> _T:
+        deadline = time.monotonic() + timeout
+        while True:
+            status = self.process.poll()
+            if result := condition():
+                return result
+            if status is not None:
+                raise ServerFailed(f"The server exited with {status}, and did not {what}.")
+            if time.monotonic() > deadline:
+                raise ServerFailed(f"The server did not {what} within {timeout} s.")
+            time.sleep(0.25)
+
+    def _is_healthy(self) -> bool:
+        try:
+            return self.get("/health", timeout=5).status == 200
+        except OSError:
+            return False
+
+    def _request(self, path: str, data: bytes | None, timeout: float) -> Reply:
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        try:
+            response = _NO_PROXY.open(request, timeout=timeout)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return Reply(response.status, response.read().decode())
+
+
+@contextlib.contextmanager
+def running(
+    command: Sequence[object],
+    arguments: Sequence[object],
+    environ: Mapping[str, object],
+    stock: bool,
+    keep_log: Callable[[str], object],
+) -> Iterator[Server]:
+    """Does not wait for it. None unsets a variable, and `stock` runs it on an unpatched copy of vLLM."""
+    with tempfile.TemporaryDirectory(prefix="server-") as folder:
+        variables = {**environ, **_ALWAYS}
+        if stock:
+            paths = [stock_copy(Path(folder, "stock")).root, variables.get("PYTHONPATH")]
+            variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        port, log_path = free_port(), Path(folder, "log")
+        with log_path.open("ab") as log:
+            process = subprocess.Popen(
+                [str(word) for word in (*command, "--host", "127.0.0.1", "--port", port, *arguments)],
+                env={name: str(value) for name, value in variables.items() if value is not None},
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        server = Server(process, port, log_path)
+        try:
+            yield server
+        finally:
+            _end_group(process)
+            keep_log(server.log)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _end_group(process: subprocess.Popen[bytes]) -> None:
+    """Politely first, so that vLLM removes its files in /dev/shm."""
+    try:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

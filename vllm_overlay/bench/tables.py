@@ -1,0 +1,78 @@
+"""Prints a benchmark's report for people."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from vllm_overlay.plan.table import size_text
+
+_NAMES = {
+    "add_norm": "all-reduce, add, norm",
+    "qk_norm": "QK norm",
+    "qk_norm_lamport": "QK norm (stock: Lamport)",
+    "all_gather": "all-gather",
+    "reduce_scatter": "reduce-scatter",
+}
+
+
+def show(report: dict[str, Any]) -> None:
+    console = Console(markup=False, highlight=False)
+    sums = (
+        [row["ranks"], size_text(row["bytes"]), *_compared(row["overlay_us"], row["nccl_us"]), _taken(row)]
+        for row in report["rows"]
+    )
+    console.print(_table(["ranks", "all-reduce", "ours, µs", "NCCL, µs", "speed-up", "a server takes"], sums))
+    others = (
+        [
+            row["ranks"],
+            _NAMES[row["collective"]],
+            row["tokens"],
+            *_compared(row["overlay_us"], row["stock_us"]),
+        ]
+        for row in report["other_rows"]
+    )
+    console.print("", _table(["ranks", "work", "tokens", "ours, µs", "stock, µs", "speed-up"], others))
+    for group in report["groups"]:
+        where = "sharing a GPU" if group["shared_gpu"] else "on a GPU each"
+        transports = " and ".join(group["nccl_transports"]) or "an unknown transport"
+        link = group["gigabytes_a_second"]
+        console.print(
+            f"\n{group['ranks']} ranks {where}; NCCL {group['nccl']} used {transports}.\n"
+            f"One trip through host memory takes {group['trip_us']} µs. All ranks together copy "
+            f"{link['to_gpu']} GB/s to the GPUs, {link['to_host']} to the host, "
+            f"and {link['both']} each way at once."
+        )
+
+
+def show_serving(report: dict[str, Any]) -> None:
+    rows = [
+        [row["ranks"], f"{row['requests']}{mode}", *speeds, f"{speeds[0] / speeds[1]:.2f}"]
+        for key, mode in (("rows", ""), ("eager_rows", ", eager"))
+        for row in report[key]
+        for speeds in [(row["overlay_tokens_per_s"], row["stock_tokens_per_s"])]
+    ]
+    console = Console(markup=False, highlight=False)
+    console.print(_table(["ranks", "requests", "ours, tokens/s", "stock, tokens/s", "speed-up"], rows))
+    for group in report["groups"]:
+        where = "sharing a GPU" if group["shared_gpu"] else "on a GPU each"
+        waits = f"{group['overlay_first_token_s']} s, and stock's {group['stock_first_token_s']} s"
+        console.print(f"{group['ranks']} ranks {where}: a long prompt's first token took {waits}.")
+
+
+def _compared(ours: float, theirs: float) -> list[str]:
+    return [f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.2f}"]
+
+
+def _taken(row: dict[str, Any]) -> str:
+    return str(row["method"]) if row["chosen"] else "NCCL"
+
+
+def _table(headings: list[str], rows: Iterable[list[object]]) -> Table:
+    table = Table(*headings, box=None)
+    for column in table.columns:
+        column.justify = "right"
+    for row in rows:
+        table.add_row(*map(str, row))
+    return table

@@ -1,0 +1,27 @@
+"""The worker of bench/fleet.py, for stock vLLM too: it has no peer access, and may share a GPU."""
+
+import os
+import time
+from pathlib import Path
+
+from cuda.bindings import runtime
+from vllm.v1.worker import gpu_worker
+
+from vllm_overlay.bench import nccl
+
+
+class Worker(gpu_worker.Worker):
+    def init_device(self) -> None:
+        runtime.cudaIpcOpenMemHandle = lambda *_: (runtime.cudaError_t.cudaErrorPeerAccessUnsupported, 0)
+        nccl.forbid_p2p_within_a_gpu(nccl.library())
+        gpus, ranks = os.environ["FLEET_GPUS"].split(), range(self.parallel_config.world_size)
+        self.parallel_config.assigned_physical_gpu_ids = [int(gpus[rank % len(gpus)]) for rank in ranks]
+        self._wait_at("join")
+        super().init_device()
+        self._wait_at("load")
+
+    def _wait_at(self, gate: str) -> None:
+        path = Path(os.environ["FLEET_GATES"], gate)
+        path.with_suffix(f".{self.rank}").touch()
+        while not path.exists():
+            time.sleep(0.05)
