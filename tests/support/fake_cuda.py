@@ -17,6 +17,7 @@ import torch
 from cuda.bindings import driver, runtime
 
 from tests.support.fake_nvml import uuid_of
+from vllm_overlay import anonymous_file
 from vllm_overlay.kernels import layout
 
 ALWAYS = 1 << 30
@@ -133,7 +134,7 @@ class FakeCuda:
         return address
 
     def cudaMalloc(self, size):
-        descriptor = os.memfd_create("gpu")
+        descriptor = anonymous_file.create("gpu")
         os.ftruncate(descriptor, size)
         mapping = mmap.mmap(descriptor, size)
         self.allocated[_address(mapping)] = mapping, descriptor

@@ -7,6 +7,7 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 
+from vllm_overlay import anonymous_file
 from vllm_overlay.comm.vote import SetUp
 
 _PATIENCE = 5.0
@@ -20,7 +21,7 @@ def share_file(set_up: SetUp, size: int) -> int:
         endpoint.settimeout(_PATIENCE)
         with set_up.step("make a shared memory file"):
             if set_up.rank == 0:
-                descriptor = os.memfd_create("vllm-overlay")
+                descriptor = anonymous_file.create("vllm-overlay")
                 set_up.owned.callback(os.close, descriptor)
                 os.ftruncate(descriptor, size)
                 endpoint.bind(f"\0vllm-overlay-{secrets.token_hex(16)}")

@@ -11,6 +11,7 @@ import zlib
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from vllm_overlay import anonymous_file
 from vllm_overlay.supervision import procfs
 
 ADDRESS_VARIABLE = "_VLLM_OVERLAY_BOARD"
@@ -71,7 +72,7 @@ class Board:
     """One process's handle. Without an address, it makes a new board."""
 
     def __init__(self, address: str | None = None) -> None:
-        self._fd = os.open(address, os.O_RDWR) if address else os.memfd_create("vllm-overlay-board")
+        self._fd = os.open(address, os.O_RDWR) if address else anonymous_file.create("vllm-overlay-board")
         self.address = address or f"/proc/{os.getpid()}/fd/{self._fd}"
         self.joined = address is not None
         self.mine = Record(os.getpid(), procfs.birth(os.getpid()))
