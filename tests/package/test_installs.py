@@ -1,5 +1,6 @@
 """The package as users get it: installed outside the checkout, with nothing but what it carries."""
 
+import subprocess
 import sys
 
 import pytest
@@ -43,9 +44,12 @@ def test_it_applies_compiles_and_serves(venv, source, tmp_path, monkeypatch, req
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("PYTHONPATH", raising=False)
     overlay, pip = venv / "bin/vllm-overlay", venv / "bin/pip"
-    run(pip, "install", source(tmp_path))
+    # As in the image: vLLM is there already, and must bring all that we depend on.
+    run(pip, "install", "--no-deps", source(tmp_path))
     request.addfinalizer(lambda: run(pip, "uninstall", "--yes", "vllm-overlay"))
     request.addfinalizer(lambda: run(overlay, "revert"))
+    verdict = subprocess.run([pip, "check"], stdout=subprocess.PIPE, text=True).stdout
+    assert verdict and "vllm-overlay" not in verdict
 
     (package,) = venv.glob("lib/python*/site-packages/vllm_overlay")
     for carried in ("patches", "csrc"):
