@@ -1,4 +1,4 @@
-"""The command, on the real vLLM and without a GPU. The expected sizes are worked out from the shapes."""
+"""The command and the server's check, on the real vLLM. The expected sizes are worked out from the shapes."""
 
 import json
 import shlex
@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.fit.configs import AWQ, DEEPSEEK_V3, LLAMA_8B, LLAMA_8B_PARAMETERS, MINIMAX_M2, MISTRAL_7B
+from tests.support.fake_nvml import uuid_of
 
 GIB = 1 << 30
 SMALL_LLAMA = LLAMA_8B | {"num_hidden_layers": 2}
@@ -28,9 +29,9 @@ def warm():
 
 @pytest.fixture
 def fit(warm, tmp_path):
-    def run(config, flags, encoding="utf-8"):
+    def run(config, flags, encoding="utf-8", command="fit"):
         (tmp_path / "config.json").write_text(json.dumps(config), encoding=encoding)
-        print(json.dumps([str(tmp_path), *shlex.split(flags)]), file=warm.stdin, flush=True)
+        print(json.dumps([command, str(tmp_path), *shlex.split(flags)]), file=warm.stdin, flush=True)
         reply = SimpleNamespace(**json.loads(warm.stdout.readline()))
         reply.json = json.loads(reply.out) if "--json" in flags and reply.out else None
         return reply
@@ -149,4 +150,43 @@ def test_an_architecture_that_cannot_be_sized_is_unknown(fit):
 def test_what_vllm_rejects_is_one_line(fit, config, flags, words):
     reply = fit(SMALL_LLAMA | config, f"{flags} --gpu-memory 24GiB")
     assert (reply.status, reply.out, reply.err.count("\n")) == (2, "", 1)
+    assert words in reply.err
+
+
+def test_this_machines_gpus_are_read_with_what_others_hold(fit):
+    answer = fit(SMALL_LLAMA, "-tp 2 --json").json
+    idle, busy = answer["gpus"]
+    assert (idle["memory_bytes"], idle["other_process_bytes"]) == (24 * GIB, 0)
+    assert (busy["other_process_bytes"], answer["fits"]) == (20 * GIB, False)
+    assert "other processes" in answer["changes"][0]["cost"]
+
+
+def test_gpus_may_be_chosen_by_uuid(fit):
+    [gpu] = fit(SMALL_LLAMA, f"--device-ids {uuid_of(1)} --max-model-len 1 --json").json["gpus"]
+    assert gpu["other_process_bytes"] == 20 * GIB
+
+
+def test_another_machines_gpu_is_not_silently_given_this_host(fit):
+    config = MINIMAX_M2 | {"num_hidden_layers": 1, "intermediate_size": 1 << 24}
+    reply = fit(config, "--cpu-offload-gb 100000 --gpu-memory 96GiB")
+    assert "the host is too small" in reply.out
+    assert "--host-memory" in reply.out
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "words"),
+    [
+        ("--gpu-memory-utilization 0.1 --max-model-len auto", 1, "weights take 2.77 GiB on rank 0"),
+        (
+            "--gpu-memory-utilization 0.15 --max-model-len 131072 --max-num-seqs 4 --enforce-eager",
+            1,
+            "fix: --max-model-len auto",
+        ),
+        ("--gpu-memory-utilization 0.15 --max-model-len auto --max-num-seqs 4 --enforce-eager", 0, ""),
+        ("--device-ids 1", 0, "warning [model-does-not-fit]"),
+    ],
+)
+def test_the_server_on_a_gpu_stops_only_for_what_cannot_fit(fit, flags, status, words):
+    reply = fit(SMALL_LLAMA, flags, command="serve")
+    assert reply.status == status
     assert words in reply.err

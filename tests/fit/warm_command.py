@@ -1,4 +1,7 @@
-"""Runs `vllm-overlay fit` once for each JSON list of arguments on stdin, having imported vLLM only once."""
+"""Imports vLLM once, then runs `fit`, or the check of `serve`, for each JSON list of words on stdin.
+
+NVML shows an idle GPU of 24 GiB, and another on which a process holds 20.
+"""
 
 import contextlib
 import io
@@ -6,23 +9,37 @@ import json
 import os
 import sys
 
+from tests.support.fake_nvml import GIB, FakeNvml, make_machine, with_gpu
 from vllm_overlay.cli.main import main
 from vllm_overlay.integration.fit import absent_gpu
-from vllm_overlay.machine.model import Gpu
 
 replies = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
-absent_gpu.describe(Gpu(0, memory_bytes=80 << 30))
+machine = make_machine(2, name="NVIDIA L4", memory_bytes=24 * GIB, free_bytes=24 * GIB)
+FakeNvml(with_gpu(machine, 1, used_bytes=20 * GIB, free_bytes=4 * GIB)).install()
+absent_gpu.describe(machine.gpus[0])
 absent_gpu.install()
+os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in machine.gpus)
 
 # What most cases import.
 import vllm.model_executor.models.minimax_m2  # noqa: E402
 import vllm.model_executor.models.transformers  # noqa: E402, F401
 
-from vllm_overlay.integration.fit import command  # noqa: E402
+from vllm_overlay.integration.fit import before_load, command  # noqa: E402
+
+
+def run(words):
+    if words[0] != "serve":
+        return main(words)
+    try:
+        before_load.check(command._parse(words[1:]))
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
 
 command._parser()
 for line in sys.stdin:
     with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as err:
-        status = main(["fit", *json.loads(line)])
+        status = run(json.loads(line))
     print(json.dumps({"status": status, "out": out.getvalue(), "err": err.getvalue()}), file=replies)

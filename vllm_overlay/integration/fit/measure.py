@@ -27,7 +27,12 @@ from vllm_overlay.preflight.fit.sizes import Sizes, Stage
 
 MOST_LAYERS = 1024
 MOST_GPUS = 1024
-_NO_BEARING_ON_MEMORY = {"skip_tokenizer_init": True, "reasoning_parser": "", "reasoning_config": None}
+_NO_BEARING_ON_MEMORY = {
+    "skip_tokenizer_init": True,
+    "reasoning_parser": "",
+    "reasoning_config": None,
+    "device_ids": None,
+}
 
 
 def configure(args: Namespace, changes: Flags) -> VllmConfig:

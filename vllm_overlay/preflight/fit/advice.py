@@ -67,7 +67,9 @@ def advise(sizes: Sizes, hardware: Hardware, resize: Resize) -> tuple[Change, ..
     changes = [Change(_spelt(trial.flags), "; ".join(trial.costs)) for trial in found if trial]
     idle = replace(hardware, cards=tuple(Card(card.memory_bytes) for card in hardware.cards))
     if budget.fit(sizes, idle).fits:
-        changes.insert(0, Change("", "end the other processes on the GPUs"))
+        changes.insert(
+            0, Change("", "free the memory that other processes hold (`vllm-overlay doctor` names them)")
+        )
     return tuple(changes)
 
 

@@ -11,7 +11,7 @@ _SMALLEST, _LARGEST = 256 * MIB, 1 << 50
 
 
 def gib(size: float) -> str:
-    return f"{size / GIB:.2f} GiB"
+    return f"{size / MIB:.2f} MiB" if 0 < size < 10 * MIB else f"{size / GIB:.2f} GiB"
 
 
 def parse_size(flag: str, text: str) -> int:
