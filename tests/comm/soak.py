@@ -9,6 +9,7 @@ import random
 import shutil
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -24,7 +25,7 @@ from vllm_overlay.kernels import layout
 from vllm_overlay.kernels.compiler import cubin
 from vllm_overlay.kernels.launch import Kernel, Module
 
-_CALLS = 1000
+_CALLS, _QUEUED = 1000, 4
 _PIECES = (1, 1, 2, 3, 4, 7, 8, 15, 16, 30, 31, 32, 48, 63, 192)
 """Vectors for each rank. One call in 200 is 16 times as long."""
 
@@ -70,9 +71,17 @@ def soak(rank, collectives, sabotage=False):
             checked, last = got, (kind, piece)
         base.add_(_CALLS)
 
+    queued = []
     with gpu.side_stream(device), gpu.captured(launch) as graph:
         for _ in range(ceiling(collectives, _CALLS)):
             graph.replay()
+            done = torch.cuda.Event()
+            done.record()
+            queued.append(done)
+            # CUDA's own waits spin, and there may be more ranks than cores.
+            while len(queued) > _QUEUED and not queued[0].query():
+                time.sleep(0.005)
+            del queued[:-_QUEUED]
     mailboxes.control.check()
     return *tally.tolist(), int(mailboxes.counts[0, rank.number - 1, 0]) > 0
 

@@ -12,7 +12,7 @@ __all__ = ["Member", "nccl_transports", "start"]
 
 def start(members, folder):
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    variables = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_OVERLAY_PREFLIGHT": "warn", "PYTHONPATH": paths}
+    variables = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": paths}
     members = {
         name: replace(member, variables=variables | member.variables) for name, member in members.items()
     }

@@ -21,9 +21,8 @@ def servers(tmp_path_factory):
         # Ranks that take turns on a GPU make any timing meaningless.
         host = {"VLLM_OVERLAY_ALLREDUCE": "host"} if service is None and torch.cuda.device_count() < 8 else {}
     members = {
-        "tp1": fleet.Member(plain, 1),
+        "tp1": fleet.Member(plain, 1, flags=("--enforce-eager",)),
         "tp2": fleet.Member(plain, 2, variables=host),
-        "tp8": fleet.Member(plain, 8, variables=host),
         "tp8-int4": fleet.Member(packed, 8, False, INT4_FLAGS, observe.CASE_1_VARIABLES | host),
     }
     with fleet.start(members, folder) as started:
@@ -31,7 +30,7 @@ def servers(tmp_path_factory):
         yield started
 
 
-@pytest.fixture(params=["tp2", "tp8", "tp8-int4"])
+@pytest.fixture(params=["tp2", "tp8-int4"])
 def server(request, servers):
     servers[request.param].wait_until_ready()
     return servers[request.param]

@@ -105,7 +105,8 @@ class Case:
         self, parts: Sequence[torch.Tensor], weights: list[torch.Tensor], *rest: Any
     ) -> int:
         *results, epsilon = rest
-        sides = zip(*(part.split([len(weight) for weight in weights], dim=1) for part in parts), strict=True)
+        q, k = map(len, weights)
+        sides = [part[:, :q] for part in parts], [part[:, q : q + k] for part in parts]
         return sum(
             reference.count_beyond_rounding(
                 result.cpu(), reference.rms_norm(side, self._rank, weight, epsilon)

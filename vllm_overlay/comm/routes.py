@@ -57,7 +57,7 @@ class Model:
             return source, residual, new(self.width), normed, total, EPSILON, False
         assert self.qk_widths
         q, k = self.qk_widths
-        return new(tokens, q + k), new(q), new(k), new(tokens, q), new(tokens, k), EPSILON
+        return new(tokens, q + 2 * k), new(q), new(k), new(tokens, q), new(tokens, k), EPSILON
 
 
 def find_routes(host: Mailboxes, peer: Mailboxes | None, staging: Staging | None) -> Routes:

@@ -20,7 +20,7 @@ _SETTINGS = 4
 _HOPELESS = 1.5
 _HOPELESS_FROM = 64 << 10
 """From this size on, a mailbox route that far behind the best is not tried on larger ones."""
-_COPIES_FROM = 256 << 10
+_COPIES_FROM = 1 << 20
 
 
 def time_calls(

@@ -26,7 +26,7 @@ _PROOF_DEADLINE = 5.0
 _PROOF_CHUNK = 8 << 10
 """Small enough that the proof's tensors go round every slot."""
 _TOKENS: dict[Collective, tuple[float, ...]] = {
-    "all_reduce": (1 / 32, 1 / 4, *(1 << power for power in range(13))),
+    "all_reduce": (1 / 32, 1 / 4, *(1 << power for power in range(9)), 1024, 4096),
     "all_gather": tuple(1 << power for power in range(0, 13, 2)),
     "reduce_scatter": tuple(1 << power for power in range(0, 13, 2)),
     "add_norm": tuple(1 << power for power in range(7)),
@@ -35,9 +35,9 @@ _TOKENS: dict[Collective, tuple[float, ...]] = {
 """The sizes to time, in the model's tokens."""
 _LARGEST = 24 << 20
 _BUDGETS: dict[Collective, float] = {
-    "all_reduce": 1.2,
-    "all_gather": 0.3,
-    "reduce_scatter": 0.3,
+    "all_reduce": 1.0,
+    "all_gather": 0.2,
+    "reduce_scatter": 0.2,
     "add_norm": 0.2,
 }
 """Seconds."""
