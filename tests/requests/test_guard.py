@@ -92,6 +92,16 @@ def test_a_wide_encoder_gets_a_wide_stand_in_and_no_narrow_rows(back_end):
     assert gather(state, "0", 0, 4)[0][0].shape == (4, 12)
 
 
+@pytest.mark.parametrize(("modality", "width"), [("image", 12), ("audio", rig.WIDTH)])
+def test_a_kind_that_was_not_profiled_gets_a_stand_in_of_its_towers_width(back_end, modality, width):
+    state = model_state(back_end)
+    state.encoder_runner.execute_mm_encoder([("video", item(1, width=12).data)])
+
+    assert encode(state, item(10, rows=rig.RAISE, modality=modality))
+
+    assert gather(state, "0", 0, 4)[0][0].shape == (4, width)
+
+
 @pytest.mark.parametrize("name", sorted(conventions.PADDED | conventions.STREAMED))
 def test_models_whose_counts_differ_by_design_still_work(name):
     assert name in {model.class_name for model in ModelRegistry.models.values()}

@@ -17,6 +17,9 @@ logger = init_logger("vllm.overlay")
 EncoderInputs = dict[str, list[int]]
 """For each request, the positions of the items to encode."""
 
+_SAME_TOWER = {"image": "video", "video": "image"}
+"""vLLM profiles only one kind of item, as a rule, so the other's width may not have been seen yet."""
+
 _guarded = ContextVar("guarded", default=False)
 
 
@@ -136,7 +139,8 @@ class EncoderGuard:
         return Fault.of_output(self._runner.model, output, placeholders, self._width(feature))
 
     def _width(self, feature: MultiModalFeatureSpec) -> int:
-        return self._widths.get(feature.modality, self._runner.hidden_size)
+        guess = self._widths.get(_SAME_TOWER.get(feature.modality, ""), self._runner.hidden_size)
+        return self._widths.get(feature.modality, guess)
 
     def _zeros(self, feature: MultiModalFeatureSpec) -> torch.Tensor:
         shape = feature.mm_position.get_num_embeds(), self._width(feature)
