@@ -12,7 +12,11 @@ __all__ = ["Member", "nccl_transports", "start"]
 
 def start(members, folder):
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    variables = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": paths}
+    variables = {
+        "VLLM_SERVER_DEV_MODE": "1",
+        "PYTHONPATH": paths,
+        "VLLM_OVERLAY_CACHE": str(folder / "cache"),
+    }
     members = {
         name: replace(member, variables=variables | member.variables) for name, member in members.items()
     }

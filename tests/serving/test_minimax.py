@@ -8,8 +8,6 @@ from vllm_overlay.bench.ranks import mps
 
 pytestmark = pytest.mark.gpu
 LAYERS = 4
-# Marlin is PTX on some GPUs, which a driver older than the wheel's CUDA cannot load.
-INT4_FLAGS = (*observe.CASE_1_FLAGS, "--moe-backend", "triton")
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +21,7 @@ def servers(tmp_path_factory):
     members = {
         "tp1": fleet.Member(plain, 1, flags=("--enforce-eager",)),
         "tp2": fleet.Member(plain, 2, variables=host),
-        "tp8-int4": fleet.Member(packed, 8, False, INT4_FLAGS, observe.CASE_1_VARIABLES | host),
+        "tp8-int4": fleet.Member(packed, 8, False, observe.CASE_1_FLAGS, observe.CASE_1_VARIABLES | host),
     }
     with fleet.start(members, folder) as started:
         started["tp1"].wait_until_ready()

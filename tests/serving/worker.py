@@ -3,11 +3,22 @@
 from collections import defaultdict
 
 import torch
+from cuda.bindings import runtime
+from vllm.model_executor.layers.quantization.utils import marlin_utils
 
 from vllm_overlay.integration import bench_worker
 
 
+_WHEELS_CUDA = 13020
+
+
 class Worker(bench_worker.Worker):
+    def load_model(self, *arguments, **options):
+        # On Hopper, Marlin is PTX that an older driver cannot load. vLLM then takes its other int4 kernels.
+        if runtime.cudaDriverGetVersion()[1] < _WHEELS_CUDA and torch.cuda.get_device_capability() == (9, 0):
+            marlin_utils.check_moe_marlin_supports_layer = lambda *_, **__: False
+        return super().load_model(*arguments, **options)
+
     def start_trace(self):
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._trace.start()

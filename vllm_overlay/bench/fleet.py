@@ -98,7 +98,7 @@ def _launch(
     if shared:
         # Under one daemon, one server's waiting kernels would keep out another's.
         variables |= (stack.enter_context(mps()) or {}) | gpu_share(member.ranks, len(visible))
-    own = {"FLEET_GATES": folder, "FLEET_GPUS": " ".join(visible), "VLLM_CACHE_ROOT": folder.parent / "cache"}
+    own = {"FLEET_GATES": folder, "FLEET_GPUS": " ".join(visible)}
     flags = ("-tp", member.ranks, "--worker-cls", worker, *_FLAGS, *member.flags)
     environ = {**variables, **own, **member.variables}
     return stack.enter_context(running((*VLLM, member.model), flags, environ, member.stock, keep_log))

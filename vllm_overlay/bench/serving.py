@@ -45,13 +45,13 @@ def benchmark(
                     _await(member, server)
                 for ranks, eager in wave:
                     progress(f"timing {_name(ranks, eager, 'servers')}")
-                    _measure(
-                        report,
-                        folder,
-                        ranks,
-                        eager,
-                        {side: servers[_name(ranks, eager, side)] for side in _SIDES},
-                    )
+                    sides = {side: servers[_name(ranks, eager, side)] for side in _SIDES}
+                    for requests in _REQUESTS[:1] if eager else _REQUESTS:
+                        row = _row(ranks, requests, sides)
+                        progress(", ".join(f"{key} {value}" for key, value in row.items()))
+                        report["eager_rows" if eager else "rows"].append(row)
+                    if not eager:
+                        report["groups"].append(_group(folder, ranks, sides))
     return report
 
 
@@ -93,26 +93,20 @@ def _await(name: str, server: Server) -> None:
         raise ServerFailed("\n".join([f"{name}: {error} From its log:", *lines[-_LOG_LINES:]])) from None
 
 
-def _measure(report: dict[str, Any], folder: Path, ranks: int, eager: bool, sides: dict[str, Server]) -> None:
-    for requests in _REQUESTS[:1] if eager else _REQUESTS:
-        speeds = {
-            f"{side}_tokens_per_s": _tokens_a_second(server, requests) for side, server in sides.items()
-        }
-        report["eager_rows" if eager else "rows"].append({"ranks": ranks, "requests": requests, **speeds})
-    if not eager:
-        waits = {
-            f"{side}_first_token_s": round(_seconds(s, 1, _LONG_PROMPT, 1), 4) for side, s in sides.items()
-        }
-        plan = re.search(r"vllm-overlay plan for \d+ ranks: (.*)", sides["overlay"].log)
-        report["groups"].append(
-            {
-                "ranks": ranks,
-                "shared_gpu": ranks > torch.cuda.device_count(),
-                "plan": plan and plan[1],
-                "nccl_transports": fleet.nccl_transports(folder, _name(ranks, eager, "stock")),
-                **waits,
-            }
-        )
+def _row(ranks: int, requests: int, sides: dict[str, Server]) -> dict[str, Any]:
+    speeds = {f"{side}_tokens_per_s": _tokens_a_second(server, requests) for side, server in sides.items()}
+    return {"ranks": ranks, "requests": requests, **speeds}
+
+
+def _group(folder: Path, ranks: int, sides: dict[str, Server]) -> dict[str, Any]:
+    plan = re.search(r"vllm-overlay plan for \d+ ranks: (.*)", sides["overlay"].log)
+    return {
+        "ranks": ranks,
+        "shared_gpu": ranks > torch.cuda.device_count(),
+        "plan": plan and plan[1],
+        "nccl_transports": fleet.nccl_transports(folder, _name(ranks, False, "stock")),
+        **{f"{side}_first_token_s": round(_seconds(s, 1, _LONG_PROMPT, 1), 4) for side, s in sides.items()},
+    }
 
 
 def _tokens_a_second(server: Server, requests: int) -> float:
