@@ -8,7 +8,6 @@ from vllm.model_executor.layers.quantization.utils import marlin_utils
 
 from vllm_overlay.integration import bench_worker
 
-
 _WHEELS_CUDA = 13020
 
 
