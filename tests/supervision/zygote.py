@@ -4,6 +4,7 @@ Nearly all of a tiny server's start is four processes importing vLLM, which a ki
 """
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -75,6 +76,7 @@ def _main():
     os.dup2(2, 1)
     for module in _PRELOADED:
         __import__(module)
+    gc.freeze()  # Or each collection in each process walks, and so copies, all of this.
     for line in sys.stdin:
         arguments, environment, log_path = json.loads(line)
         if os.fork():

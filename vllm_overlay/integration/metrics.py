@@ -1,13 +1,20 @@
 """What we add to vLLM's /metrics."""
 
 import contextlib
+import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
+from starlette.responses import Response
 
 from vllm_overlay.supervision import board
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 
 def count_failed_alone() -> None:
@@ -41,8 +48,19 @@ class _Collector(Collector):
 _collector = _Collector()
 
 
-def register(registry: CollectorRegistry) -> None:
-    """vLLM hands over one global registry each time that a process builds an app."""
+def register(app: "FastAPI", registry: CollectorRegistry) -> None:
+    """Call before vLLM adds its own route."""
+    # vLLM hands over one global registry each time that a process builds an app.
     with contextlib.suppress(KeyError):
         registry.unregister(_collector)
     registry.register(_collector)
+    # With several API servers, vLLM's route ignores the registry and serves only the processes' files.
+    if "PROMETHEUS_MULTIPROC_DIR" in os.environ:
+        app.add_api_route("/metrics", _scrape_all_processes, include_in_schema=False)
+
+
+def _scrape_all_processes() -> Response:
+    registry = CollectorRegistry()
+    MultiProcessCollector(registry)
+    registry.register(_collector)
+    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
