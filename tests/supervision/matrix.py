@@ -37,8 +37,8 @@ def front_end_killed(rig, port, **options):
         assert f"The front end (pid {subject.front_end.pid}) died" in last_line
 
 
-def process_killed(rig, port, title, name, number=signal.SIGKILL):
-    with rig.serve(port) as subject:
+def process_killed(rig, port, *arguments, title, name, number=signal.SIGKILL, env=None):
+    with rig.serve(port, *arguments, env=env) as subject:
         requests, victim = subject.keep_busy(), subject.find(title)
         victim.send_signal(number)
         killed_at = time.monotonic()

@@ -150,8 +150,11 @@ class Subject:
 
     def keep_busy(self):
         requests = [self.open_request(stream=stream) for stream in (False, True)]
-        running = r"^vllm:num_requests_running\S* 2"
-        wait_for(lambda: re.search(running, self.server.get("/metrics").text, re.MULTILINE), 60, "requests")
+
+        def running():
+            return sum(float(line.split()[-1]) for line in self.metric("vllm:num_requests_running{"))
+
+        wait_for(lambda: running() == 2, 60, "requests")
         return requests
 
     def metric(self, name):

@@ -81,6 +81,13 @@ SCENARIOS = {
     ),
     "warden-killed": partial(matrix.process_killed, title="warden", name="The warden"),
     "tracker-killed": partial(matrix.process_killed, title="resource_tracker", name="resource tracker"),
+    # With that variable set, even to 0, the CPU back end lets engines share a NUMA node.
+    "coordinator-killed": lambda rig, port: matrix.process_killed(
+        *(rig, port, "-tp", "1", "-dp", "2", "--api-server-count", "1"),
+        env={"VLLM_CPU_SIM_MULTI_NUMA": "0"},
+        title="DPCoordinator",
+        name="The data-parallel coordinator",
+    ),
     "rank-1-fails-to-start": partial(
         matrix.start_fails, env={"RANK_1_AT_START": "raises"}, expected=("Rank 1 ", "fallen off the bus")
     ),

@@ -47,6 +47,11 @@ def supervised(serve: Callable[[Namespace], None]) -> Callable[[Namespace], NoRe
     return run
 
 
+def watch(name: str, pid: int) -> None:
+    if _supervisor and _supervisor.pid == os.getpid():
+        _supervisor.watch(name, pid)
+
+
 def stop_requested() -> None:
     if _supervisor and _supervisor.pid == os.getpid():
         _supervisor.stop_requested()

@@ -34,6 +34,7 @@ class Supervisor:
         self._stop_seconds = stop_seconds
         self._keep_alive = keep_alive
         self._stopping = self._closed = False
+        self._helpers: list[board.Record] = []
         self._death: Verdict | None = None
         self._verdict: Verdict | None = None
         self._status, self._complaint = 0, ""
@@ -42,6 +43,10 @@ class Supervisor:
         # A forked rank would report its signals to our event loop, which would take them for the user's.
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
         threading.Thread(target=self._watch, name="OverlaySupervisor", daemon=True).start()
+
+    def watch(self, name: str, pid: int) -> None:
+        """For a process that is not on the board, and that the server cannot do without."""
+        self._helpers.append(board.Record(pid, procfs.birth(pid), name))
 
     def stop_requested(self) -> None:
         """What ends from now on is no failure. Safe in a signal handler."""
@@ -104,7 +109,7 @@ class Supervisor:
         pid = getattr(resource_tracker._resource_tracker, "_pid", None)
         if pid and (found := procfs.process(pid)) and found.dying:
             return Verdict(f"Python's resource tracker (pid {pid}) was killed.")
-        return None
+        return first_death(self._helpers)
 
     def _fail(self, verdict: Verdict | None) -> None:
         if not verdict:
