@@ -24,7 +24,11 @@ ARGUMENTS = (
     *("--distributed-executor-backend", "tests.requests.async_executor.AsyncExecutor"),
     *("--limit-mm-per-prompt", '{"image": 3, "video": {"count": 1, "num_frames": 3}}'),
 )
-ENVIRONMENT = {"PYTHONPATH": Path(__file__).parents[2], "VLLM_SERVER_DEV_MODE": "1"}
+ENVIRONMENT = {
+    "PYTHONPATH": Path(__file__).parents[2],
+    "VLLM_SERVER_DEV_MODE": "1",
+    "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+}
 
 
 @pytest.fixture(scope="module")
@@ -142,6 +146,21 @@ def test_a_bad_image_fails_the_same_way_every_time(server, height):
 
     assert len({error.body["message"] for error in errors}) == 1
     assert FAULTS[height] in errors[0].body["message"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"stream": True}, {"stream": True, "background": True}],
+    ids=["whole", "stream", "background"],
+)
+def test_the_responses_api_names_the_bad_image(server, options):
+    part = {"type": "input_image", "image_url": image(1, code.TOO_FEW)["image_url"]["url"], "detail": "auto"}
+
+    with (
+        client_of(server) as client,
+        pytest.raises(openai.APIError, match=r"7 placeholders.*returned 5 rows"),
+    ):
+        list(client.responses.create(model="minicpm", input=messages(part), timeout=60, **options))
 
 
 def test_a_refused_request_does_not_fail_the_next_with_its_image(server):
