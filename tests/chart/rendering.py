@@ -59,3 +59,8 @@ def as_started(spec):
         if "valueFrom" not in variable:
             variables[variable["name"]] = expand(variable.get("value", ""))
     return [expand(argument) for argument in container["args"]], variables
+
+
+def termination_message(log):
+    """What a kubelet keeps of a failed container's log under FallbackToLogsOnError."""
+    return "".join(log.splitlines(keepends=True)[-80:]).encode()[-2048:].decode(errors="ignore")

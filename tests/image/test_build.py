@@ -51,7 +51,9 @@ def test_kernels_are_baked_in_for_every_supported_gpu(image, new_volume):
 def test_we_add_under_100_mb_and_change_only_the_patched_files(image):
     base, ours = _files(Image(stand_in.NAME, {})), _files(image)
     written = {path for path in ours if ours[path] != base.get(path)}
-    assert sum(ours[path][0] for path in written) < 100e6
+    added = sum(ours[path][0] for path in written)
+    print(f"We add {added / 1e6:.1f} MB.")
+    assert added < 100e6
     changed = {path for path in base if ours.get(path) != base[path] and "__pycache__" not in path}
     assert changed == {f"{stand_in.SITE_PACKAGES}/{path}" for path in PATCHED_FILES}
     new_packages = {Path(path).parent.name for path in written if path.endswith(".dist-info/METADATA")}

@@ -4,14 +4,9 @@ import json
 
 import pytest
 
-from tests.chart.rendering import as_started, pod_spec
+from tests.chart.rendering import as_started, pod_spec, termination_message
 
 pytestmark = pytest.mark.image
-
-
-def termination_message(log):
-    """What a kubelet keeps of a failed container's log under FallbackToLogsOnError."""
-    return "".join(log.splitlines(keepends=True)[-80:]).encode()[-2048:].decode(errors="ignore")
 
 
 @pytest.mark.parametrize(

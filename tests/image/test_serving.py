@@ -7,10 +7,12 @@ import signal
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from huggingface_hub import snapshot_download
 
-from tests.chart.rendering import as_started, pod_spec
+from tests.chart.cluster import eventually
+from tests.chart.rendering import as_started, pod_spec, termination_message
 from tests.support.models import CHAT_MODEL
 from tests.support.packaging import run
 from tests.support.server import CPU_ENVIRONMENT, SMALL_ARGUMENTS
@@ -18,6 +20,8 @@ from tests.support.server import CPU_ENVIRONMENT, SMALL_ARGUMENTS
 pytestmark = pytest.mark.image
 
 VARIABLES = CPU_ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
+# Stock vLLM does not start with this. The preflight warns, and unsets it.
+SERVICE_LINK = {"VLLM_PORT": "tcp://127.0.0.1:8000", "VLLM_SERVICE_HOST": "127.0.0.1"}
 NAME = """{"a b": "it's $(id) \\"quoted\\""}"""
 QUESTION = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0}
 
@@ -32,8 +36,10 @@ def test_as_root_with_the_official_images_command_and_mount(image, new_volume):
     cache = new_volume()
     copy_model(cache)
     arguments = [CHAT_MODEL, *SMALL_ARGUMENTS, "--served-model-name", NAME]
-    with image.start(*arguments, volumes={"/root/.cache/huggingface": cache}, env=VARIABLES) as container:
+    volumes = {"/root/.cache/huggingface": cache}
+    with image.start(*arguments, volumes=volumes, env=VARIABLES | SERVICE_LINK) as container:
         container.wait_until_healthy()
+        assert container.log.count("[service-links]") == 1
         reply = json.loads(run(*container.curl("/v1/chat/completions", QUESTION | {"max_tokens": 16})))
         assert "Paris" in reply["choices"][0]["message"]["content"]
         assert reply["model"] == NAME
@@ -64,3 +70,23 @@ def test_the_charts_pod_answers_its_probes_and_drains(image, new_volume):
         assert container.process.wait(60) == 0
         assert "draining in-flight requests" in container.log
     assert any((volumes["/home/vllm"] / ".cache/vllm").iterdir())
+
+
+def test_with_production_stacks_entrypoint_the_checks_run_and_a_hang_ends_the_container(image, new_volume):
+    data = new_volume()
+    copy_model(data)
+    theirs = {"HF_HOME": "/data", "PROMETHEUS_MULTIPROC_DIR": "/tmp", "VLLM_CACHE_ROOT": "/data/vllm"}
+    variables = VARIABLES | SERVICE_LINK | theirs | {"VLLM_OVERLAY_HANG_TIMEOUT": "20"}
+    options = {"entrypoint": ["vllm", "serve"], "volumes": {"/data": data}, "env": variables}
+
+    with image.start(CHAT_MODEL, *SMALL_ARGUMENTS, **options) as container:
+        container.wait_until_healthy()
+        assert container.log.count("[service-links]") == 1
+        assert "vllm_overlay_communication_timeouts_total 0" in run(*container.curl("/metrics"))
+
+        family = psutil.Process(container.pid).children()
+        (engine,) = [each for each in family if "EngineCore" in " ".join(each.cmdline())]
+        engine.suspend()
+        eventually(lambda: not container.answers("/health"), "the liveness probe to fail")
+        assert container.process.wait(90) == 1
+        assert "vllm-overlay: The engine core" in termination_message(container.log)
