@@ -67,6 +67,7 @@ class SetUp:
 
     def optional(self, name: str, build: Callable[["SetUp"], _T]) -> _T | None:
         """A part that the whole can do without. Its failure frees that part alone."""
+        self.gather(None)  # Or the part would take a failure that came before it for its own.
         part = SetUp(self._group)
         self.borrowed.callback(part._release, part.borrowed)
         self.owned.callback(part._release, part.owned)
