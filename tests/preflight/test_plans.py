@@ -93,7 +93,7 @@ def test_each_recorded_machine(doctor, path, expected):
         (
             "8gpu-dgx-h100-nvswitch-cut-short-ansi",
             "-tp 16 --nnodes 2",
-            ("upstream", True, ["the group spans 2 hosts"]),
+            ("nccl", False, ["the group spans 2 hosts", "no NVLink fabric is seen between them"]),
         ),
         (
             "case-3-4gpu-l40",

@@ -18,6 +18,7 @@ from vllm_overlay.comm.tuning import Options, tune
 from vllm_overlay.comm.vote import Vote
 from vllm_overlay.integration.rivals import nccl_routes, nccl_version
 from vllm_overlay.integration.survey import agree_on_plan
+from vllm_overlay.integration.upstream_paths import UpstreamPaths
 from vllm_overlay.plan.decide import Plan
 from vllm_overlay.supervision import board
 
@@ -43,6 +44,7 @@ class Group:
         self._vote = Vote(communicator.cpu_group)
         plan = self._vote.set_up("a plan", partial(agree_on_plan, self._config, self._device))
         self.plan = plan or Plan("nccl", False, (str(self._vote.failures["a plan"]),))
+        self.upstream = UpstreamPaths(self.plan, communicator)
         self.tuned: TunedPath | None = None
         self.lamport: LamportWorkspace | None = None
 
@@ -139,7 +141,8 @@ def check() -> None:
 
 def compile_factors() -> dict[str, object]:
     """Routes are chosen inside opaque operators, so timings never enter a graph. Fusion passes do."""
-    return {"version": __version__, "peer_memory": allows_peer_memory(), "fused_norm": has_tuned_path()}
+    ours = {"version": __version__, "peer_memory": allows_peer_memory(), "fused_norm": has_tuned_path()}
+    return ours | (_current.upstream.compile_factors() if _current else {})
 
 
 def _shapes(config: VllmConfig | None, qk_widths: tuple[int, int] | None, ranks: int) -> Model:

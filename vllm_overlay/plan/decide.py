@@ -48,6 +48,8 @@ class Plan:
     """On the host path, a partition of the ranks into sets that may store into each other's memory."""
     late_registration: bool = False
     """Whether vLLM's custom all-reduce may export a graph's own tensors after capture. If not, it copies."""
+    unicast_fusion: bool = False
+    """Whether FlashInfer's `trtllm` back end, which needs no multicast, is faster here than no fusion."""
 
     def __str__(self) -> str:
         return f"{_WORDS[self.path]} ({'; '.join(self.reasons)})"
@@ -67,6 +69,11 @@ def nccl_p2p_disabled(environ: Mapping[str, str]) -> bool:
     return environ.get("NCCL_P2P_LEVEL") in ("LOC", "0")
 
 
+def expandable_segments(environ: Mapping[str, str]) -> bool:
+    options = (environ.get(name, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
+    return any(re.search(r"expandable_segments\s*:\s*True", value) for value in options)
+
+
 def make_plan(machine: Machine, request: Request, proved: frozenset[peers.Pair] | None = None) -> Plan:
     """`machine` holds the group's GPUs alone, in rank order. `proved` is None where no probe has run."""
     if request.ranks < 2:
@@ -74,7 +81,7 @@ def make_plan(machine: Machine, request: Request, proved: frozenset[peers.Pair] 
     if request.allreduce == "nccl":
         return Plan("nccl", False, ("VLLM_OVERLAY_ALLREDUCE=nccl",), one_host=request.hosts == 1)
     if request.hosts > 1:
-        return replace(_upstream(machine, request, f"the group spans {request.hosts} hosts"), one_host=False)
+        return _across_hosts(machine, request)
     if request.allreduce == "host":
         plan = Plan("host", False, ("VLLM_OVERLAY_ALLREDUCE=host",), forced=True)
     else:
@@ -93,13 +100,22 @@ def avoided_danger(machine: Machine, choice: AllReduceChoice) -> str | None:
     return f"{sign}, which can corrupt data: VLLM_OVERLAY_ALLREDUCE=peer uses it anyway" if sign else None
 
 
+def _across_hosts(machine: Machine, request: Request) -> Plan:
+    reason, fabrics = f"the group spans {request.hosts} hosts", {gpu.fabric_id for gpu in machine.gpus}
+    if len(fabrics) != 1 or None in fabrics:
+        return Plan("nccl", False, (reason, "no NVLink fabric is seen between them"), one_host=False)
+    return replace(_upstream(machine, request, reason), one_host=False, unicast_fusion=False)
+
+
 def _upstream(machine: Machine, request: Request, reason: str) -> Plan:
     if request.nccl_p2p_disabled:
         return Plan("nccl", False, (reason, "NCCL_P2P_DISABLE=1"))
     if request.custom_all_reduce_disabled:
         return Plan("nccl", False, (reason, "--disable-custom-all-reduce"))
     late = not (request.remapped_memory or machine.p2p_forced)
-    return Plan("upstream", True, (reason,), late_registration=late)
+    return Plan(
+        "upstream", True, (reason,), late_registration=late, unicast_fusion=not peers.is_bridged(machine)
+    )
 
 
 def _with_islands(
@@ -113,7 +129,7 @@ def _with_islands(
         good = len(proved.intersection(claimed))
         reasons += (f"stores arrived for {good} of the {len(claimed)} ordered pairs that claim peer access",)
     safe = peers.safe_pairs(machine, proved or frozenset()) | shared
-    return replace(plan, reasons=reasons, peer_islands=peers.islands(len(machine.gpus), safe))
+    return replace(plan, reasons=reasons, peer_islands=peers.islands(machine, safe))
 
 
 def _lack_of_nvlink(machine: Machine, request: Request) -> str | None:

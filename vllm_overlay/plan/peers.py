@@ -1,5 +1,6 @@
 """Decides which GPUs may store into each other's memory."""
 
+import re
 from itertools import permutations
 
 from vllm_overlay.machine.model import Machine, is_nvlink
@@ -16,6 +17,11 @@ def sign_of_danger(machine: Machine) -> str | None:
         if machine.gpus[a].geforce and machine.claims_p2p(a, b) and not is_nvlink(machine.link(a, b)):
             return "GeForce cards claim peer access without NVLink"
     return None
+
+
+def is_bridged(machine: Machine) -> bool:
+    """NVML shows a bridge between cards as it does a baseboard without switches. Only the name tells."""
+    return any(not gpu.nvswitch and re.search(r"\b(NVL|PCIe)\b", gpu.name or "PCIe") for gpu in machine.gpus)
 
 
 def claimed_pairs(machine: Machine) -> list[Pair]:
@@ -38,17 +44,25 @@ def shared_pairs(machine: Machine) -> frozenset[Pair]:
     return frozenset(pair for pair in _pairs(machine) if same_gpu(machine, *pair))
 
 
-def islands(count: int, safe: frozenset[Pair]) -> tuple[tuple[int, ...], ...]:
+def islands(machine: Machine, safe: frozenset[Pair]) -> tuple[tuple[int, ...], ...]:
     """A partition in which every ordered pair within a part is safe. Empty if all would be alone."""
-    parts: list[list[int]] = []
-    for new in range(count):
-        for part in parts:
-            if all((new, old) in safe and (old, new) in safe for old in part):
-                part.append(new)
+    parts = [[position] for position in range(len(machine.gpus))]
+    # NVLink's pairs join first, so that none is parted for the sake of a slower one.
+    for allowed in (safe_pairs(machine, frozenset()), safe):
+        parts = _joined(parts, allowed)
+    return tuple(tuple(sorted(part)) for part in parts) if len(parts) < len(machine.gpus) else ()
+
+
+def _joined(parts: list[list[int]], allowed: frozenset[Pair]) -> list[list[int]]:
+    joined: list[list[int]] = []
+    for new in parts:
+        for old in joined:
+            if all((a, b) in allowed and (b, a) in allowed for a in new for b in old):
+                old += new
                 break
         else:
-            parts.append([new])
-    return tuple(map(tuple, parts)) if len(parts) < count else ()
+            joined.append(list(new))
+    return joined
 
 
 def same_gpu(machine: Machine, a: int, b: int) -> bool:

@@ -1,0 +1,42 @@
+"""Runs in every worker before any NCCL communicator exists, since the first one fixes NCCL's P2P level."""
+
+import logging
+import os
+
+import torch.distributed as dist
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.distributed import get_world_group
+from vllm.platforms import current_platform
+
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.integration.opt_ins import check_opt_ins
+from vllm_overlay.integration.survey import survey_world
+from vllm_overlay.plan.world import keeps_nccl_to_nvlink
+
+logger = logging.getLogger("vllm.overlay")
+
+
+def check_peer_access(config: VllmConfig) -> None:
+    """Elastic groups are left alone: ranks that join later have nobody to vote with."""
+    if not current_platform.is_cuda() or config.parallel_config.enable_elastic_ep:
+        return
+    group = get_world_group()
+    if group.world_size < 2:
+        return
+    world = survey_world(config, group.device, group.cpu_group)
+    if world:
+        check_opt_ins(config, world)
+    if world is None or keeps_nccl_to_nvlink(world):
+        _keep_nccl_to_nvlink()
+
+
+def _keep_nccl_to_nvlink() -> None:
+    if envs.VLLM_DISTRIBUTED_USE_SPLIT_GROUP:
+        raise OverlayError(
+            "Peer access over PCIe is not proved here, and VLLM_DISTRIBUTED_USE_SPLIT_GROUP=1 starts NCCL "
+            "too early to be kept off it. Unset that variable, or set NCCL_P2P_LEVEL=NVL."
+        )
+    os.environ["NCCL_P2P_LEVEL"] = "NVL"
+    if dist.get_rank() == 0:
+        logger.info("NCCL_P2P_LEVEL is now NVL: NCCL keeps any NVLinks, and avoids unproved peer access.")
