@@ -15,7 +15,7 @@ _FLAGS = (
     *("--max-model-len", "256", "--max-num-batched-tokens", "256"),
     *("--kernel-config.enable_flashinfer_autotune=false", "--kernel-config.enable_jit_warmup=false"),
 )
-_VARIABLES = {"NCCL_P2P_DISABLE": None, "VLLM_USE_FLASHINFER_SAMPLER": "0"}
+_VARIABLES = {"NCCL_P2P_DISABLE": None, "VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_OVERLAY_PREFLIGHT": "off"}
 
 
 def serve(folder, member):
