@@ -37,6 +37,11 @@ def test_a_restart_takes_the_same_routes_until_the_machine_or_the_file_changes(e
     assert start(50, "1")["all_reduce"] != first["all_reduce"]
 
 
+def test_no_rank_calls_nccl_after_another_has_failed(emulated_gpus):
+    healthy, failed = emulated_gpus.run(tuned.out_of_memory_while_timing, 2)
+    assert healthy == failed and set(failed) == {256}
+
+
 HOST_METHODS = {"one-shot", "two-shot", "copy"}
 PEER_METHODS = {"peer one-shot", "peer two-shot"}
 

@@ -74,6 +74,20 @@ def restarted(rank, cache, rival_takes, version):
     return path.tables
 
 
+def out_of_memory_while_timing(rank):
+    """Returns the rival's calls, each of which would wait for ever for a rank that had failed."""
+    calls, operands = [], Model.operands
+
+    def allocate(model, collective, size, *more, **named):
+        if rank.number == 1 and size == 2048:
+            raise torch.OutOfMemoryError("no room")
+        return operands(model, collective, size, *more, **named)
+
+    Model.operands = allocate
+    assert start(rank, lambda source, _: (calls.append(source.nbytes), rank.fake.spend(50))) is None
+    return calls
+
+
 def with_islands(rank, culprit, same_bits=False):
     """Returns the all-reduce's methods, and what was logged."""
     if rank.number == culprit:

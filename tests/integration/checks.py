@@ -101,6 +101,24 @@ def a_step_after_a_timeout(rank):
     return text
 
 
+def groups_that_return_results(rank, stages, shards):
+    """The first ranks of those among four groups of two."""
+    from vllm_overlay.integration.group import _returns_results
+
+    sizes = {
+        "tensor_parallel_size": 2,
+        "pipeline_parallel_size": stages,
+        "prefill_context_parallel_size": shards,
+    }
+    config = SimpleNamespace(parallel_config=SimpleNamespace(**sizes))
+    return [first for first in range(0, 8, 2) if _returns_results(config, first)]
+
+
+def excuses(rank):
+    ask = rank.overlay.tuned.control.is_excused
+    return ask(), eval(compile("ask()", "/site/triton/compiler/compiler.py", "eval"), {"ask": ask})
+
+
 def compile_key(rank):
     from vllm import envs
 

@@ -28,7 +28,7 @@ def benchmark(
     """Eager mode is timed at the fewest ranks, where the host's share of a step is largest."""
     rank_counts = choose_rank_counts(rank_counts)
     pairs = [*((ranks, False) for ranks in rank_counts), (min(rank_counts), True)]
-    report = describe_run(rank_counts) | {"layers": layers, "experts": _EXPERTS}
+    report: dict[str, Any] = describe_run(rank_counts) | {"layers": layers, "experts": _EXPERTS}
     report |= {"groups": [], "rows": [], "eager_rows": []}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

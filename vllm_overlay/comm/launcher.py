@@ -32,6 +32,8 @@ class Launcher:
         self.widest_row = layout.MAX_WARPS // self.size * self.size * layout.LANES * layout.VECTOR_BYTES
         """In bytes: the norms have a thread for each Vector of a row."""
         self._order = StreamOrder()
+        self.raises = False
+        """Whether launches raise once the group has stopped. In set-up, all must fail at one call."""
         files = sorted({file for file, _ in layout.KERNELS.values()})
         with set_up.step("compile the kernels"):
             # Shared out, so that the next step finds them all in the cache.
@@ -53,8 +55,9 @@ class Launcher:
         return kernels
 
     def stream(self) -> int:
-        """The current one, made to wait for any call on another. Raises if the group has stopped."""
-        self.control.check()
+        """The current one, made to wait for any call on another."""
+        if self.raises:
+            self.control.check()
         return self._order.follow(gpu.stream_handle(self.device))
 
     def most_blocks(self) -> int:

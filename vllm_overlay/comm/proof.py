@@ -18,6 +18,7 @@ _LATENESS = 0.002
 """Long enough to take the others' kernels through every stage of waiting."""
 _SIZES = {torch.bfloat16: (6144, 60_002), torch.float16: (14,), torch.float32: (6000,)}
 """Below the size at which torch starts CPU threads, of which every rank would start a full set."""
+_LARGE = 6 << 20
 _WIDTH, _QK_WIDTHS = 1024, (256, 128)
 _INPUTS: dict[Collective, int] = {
     "all_reduce": 1,
@@ -32,10 +33,11 @@ def prove(set_up: SetUp, launcher: Launcher, routes: Routes) -> None:
     """Each round has new data and another late rank, so a stale or early read cannot pass."""
     with gpu.side_stream(launcher.device), set_up.step("get right values from the kernels"):
         cases = [
-            Case(launcher, collective, name, route, Model(_WIDTH, dtype, _QK_WIDTHS), size)
+            Case(launcher, collective, name, route, Model(_WIDTH, dtype, _QK_WIDTHS, gemma), size)
             for collective, named in routes.items()
             for name, route in named.items()
             for dtype in FORMATS
+            for gemma in (False, True)[: 2 if collective == "add_norm" else 1]
             for size in _SIZES[dtype][: None if collective == "all_reduce" else 1]
         ]
         random = torch.Generator().manual_seed(0)
@@ -53,6 +55,19 @@ def prove(set_up: SetUp, launcher: Launcher, routes: Routes) -> None:
                     raise ArithmeticError(
                         f"{wrong[0][0]} values of {wrong[0][1]} were wrong in round {round_ + 1}"
                     )
+
+
+def prove_large(set_up: SetUp, launcher: Launcher, all_reduce: Route) -> None:
+    """Eagerly, at a size that the CPU would be too slow to check: whole numbers, whose sums are known."""
+    with gpu.side_stream(launcher.device), set_up.step("get right values from large copies"):
+        for offset in range(2):
+            pattern = torch.arange(offset, offset + _LARGE // 4, dtype=torch.float32, device=launcher.device)
+            result = torch.empty_like(pattern)
+            all_reduce(pattern + set_up.rank, result)
+            wrong = int((result != pattern * set_up.size + sum(range(set_up.size))).sum())
+            launcher.control.check()
+            if wrong:
+                raise ArithmeticError(f"{wrong} values were wrong")
 
 
 class Case:

@@ -34,6 +34,7 @@ class Model:
     dtype: torch.dtype = torch.bfloat16
     qk_widths: tuple[int, int] | None = None
     """This rank's share of Q and K, if the model norms them across ranks."""
+    gemma: bool = False
 
     def token_bytes(self, collective: Collective) -> int:
         width = sum(self.qk_widths) if collective == "qk_norm" and self.qk_widths else self.width
@@ -54,7 +55,7 @@ class Model:
             return new(ranks * piece), new(piece)
         if collective == "add_norm":
             source, residual, normed, total = (new(tokens, self.width) for _ in range(4))
-            return source, residual, new(self.width), normed, total, EPSILON, False
+            return source, residual, new(self.width), normed, total, EPSILON, self.gemma
         assert self.qk_widths
         q, k = self.qk_widths
         return new(tokens, q + 2 * k), new(q), new(k), new(tokens, q), new(tokens, k), EPSILON

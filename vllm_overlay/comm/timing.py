@@ -1,15 +1,13 @@
 """Times each route of a collective at each size, with all ranks running."""
 
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
-
 from vllm_overlay.comm import device as gpu
+from vllm_overlay.comm.launcher import Launcher
 from vllm_overlay.comm.routes import COPY, Route
 from vllm_overlay.comm.vote import SetUp
 from vllm_overlay.plan.table import Timings, method_of
@@ -20,6 +18,8 @@ _SETTINGS = 4
 _HOPELESS = 1.5
 _HOPELESS_FROM = 64 << 10
 """From this size on, a mailbox route that far behind the best is not tried on larger ones."""
+_ALWAYS_TIMED = 256 << 10
+"""The sizes of decoding."""
 _COPIES_FROM = 1 << 20
 
 
@@ -32,6 +32,7 @@ def time_calls(
         for _ in range(repeats):
             call()
 
+    set_up.gather(None)  # NCCL would wait for ever for a rank that has failed on its way here
     for call in calls.values():
         call()  # NCCL connects at a size's first use, which it cannot do inside a capture
     with ExitStack() as graphs:
@@ -45,23 +46,22 @@ def time_calls(
 
 def time_routes(
     set_up: SetUp,
-    device: torch.device,
+    launcher: Launcher,
     routes: Mapping[str, Route],
     operands_of: Callable[[int], Sequence[Any]],
     sizes: Sequence[int],
     fallback: str,
     budget: float,
 ) -> Timings:
-    """Sizes for which `budget` seconds leave no time go untimed."""
+    """Sizes for which `budget` has too few seconds left go untimed. Only the GPU's time counts."""
     timings: dict[int, dict[str, float]] = {}
-    started = time.monotonic()
     settings = {
         method_of(name): [other for other in routes if method_of(other) == method_of(name)] for name in routes
     }
     trying = [name for names in settings.values() for name in names[:_SETTINGS]]
-    with gpu.side_stream(device), set_up.step("time the collectives"):
+    with gpu.side_stream(launcher.device), set_up.step("time the collectives"):
         for size, next_size in zip(sizes, [*sizes[1:], 0], strict=True):
-            before, operands = time.monotonic(), operands_of(size)
+            operands = operands_of(size)
             calls = {name: partial(routes[name], *operands) for name in trying}
             copies = {name: calls.pop(name) for name in trying if method_of(name) == COPY}
             copies = copies if size >= _COPIES_FROM else {}
@@ -72,8 +72,10 @@ def time_routes(
                 for name, eagerly in time_calls(set_up, copies, repeats, 1, eager=True).items():
                     times[name] = max(times[name], eagerly)
             trying = _worth_trying_next(settings, times, size, fallback)
-            now = time.monotonic()
-            late = any(set_up.gather(now - started + (now - before) * next_size / size > budget))
+            launcher.control.check()
+            spent = sum(times.values()) * repeats * (_REPLAYS + 2) / 1e6
+            budget -= spent
+            late = size >= _ALWAYS_TIMED and spent * next_size / size > budget
             if late or trying == [fallback]:
                 break
     return timings

@@ -12,8 +12,16 @@ from vllm_overlay.comm.control import Control
 from vllm_overlay.comm.launcher import Launcher
 from vllm_overlay.comm.mailboxes import Islands, Mailboxes
 from vllm_overlay.comm.placement import place_mailboxes
-from vllm_overlay.comm.proof import prove
-from vllm_overlay.comm.routes import Collective, Model, Route, find_routes, mailbox_routes, staging_routes
+from vllm_overlay.comm.proof import prove, prove_large
+from vllm_overlay.comm.routes import (
+    CHUNKS,
+    Collective,
+    Model,
+    Route,
+    find_routes,
+    mailbox_routes,
+    staging_routes,
+)
 from vllm_overlay.comm.staging import Staging
 from vllm_overlay.comm.timing import time_routes
 from vllm_overlay.comm.timing_cache import remembered
@@ -34,13 +42,8 @@ _TOKENS: dict[Collective, tuple[float, ...]] = {
 }
 """The sizes to time, in the model's tokens."""
 _LARGEST = 24 << 20
-_BUDGETS: dict[Collective, float] = {
-    "all_reduce": 1.0,
-    "all_gather": 0.2,
-    "reduce_scatter": 0.2,
-    "add_norm": 0.2,
-}
-"""Seconds."""
+_BUDGETS: dict[Collective, float] = {"all_reduce": 0.8, "all_gather": 0.15, "reduce_scatter": 0.15}
+"""Seconds of the GPU's time."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ def tune(options: Options, set_up: SetUp) -> TunedPath:
         if collective in timings:
             _adopt(path, collective, timings[collective])
     control.set_deadline(options.deadline)
+    launcher.raises = True
     path.seconds_to_start = time.monotonic() - started
     return path
 
@@ -101,6 +105,7 @@ def _proved_mailboxes(launcher: Launcher, islands: Islands, set_up: SetUp) -> Ma
 def _proved_staging(mailboxes: Mailboxes, set_up: SetUp) -> Staging:
     staging = Staging(set_up, mailboxes)
     prove(set_up, mailboxes.launcher, staging_routes(staging, (_PROOF_CHUNK,)))
+    prove_large(set_up, mailboxes.launcher, partial(staging.all_reduce, chunk=CHUNKS[0]))
     return staging
 
 
@@ -119,7 +124,7 @@ def _time(options: Options, set_up: SetUp, path: TunedPath) -> dict[str, Timings
         sizes = [int(count * token) for count in tokens if 1 <= count * token <= _LARGEST]
         timings[str(collective)] = times = time_routes(
             set_up,
-            options.device,
+            path.mailboxes.launcher,
             routes,
             operands,
             sizes,
@@ -127,8 +132,6 @@ def _time(options: Options, set_up: SetUp, path: TunedPath) -> dict[str, Timings
             _BUDGETS.get(collective, 0),
         )
         _adopt(path, collective, times)  # the norm apart takes the all-reduce's table
-    with set_up.step("finish the timed calls"):
-        path.control.check()
     return timings
 
 

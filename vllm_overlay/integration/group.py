@@ -1,6 +1,7 @@
 """What the overlay adds to vLLM's tensor-parallel communicator."""
 
 import logging
+import threading
 from functools import partial
 from typing import Any
 
@@ -20,7 +21,7 @@ from vllm_overlay.integration.rivals import nccl_routes, nccl_version
 from vllm_overlay.integration.survey import agree_on_plan
 from vllm_overlay.integration.upstream_paths import UpstreamPaths
 from vllm_overlay.plan.decide import Plan
-from vllm_overlay.supervision import board
+from vllm_overlay.supervision import stack
 
 logger = logging.getLogger("vllm.overlay")
 
@@ -78,9 +79,9 @@ class Group:
         if self.tuned is None:
             self.plan = self.plan.fall_back("the host all-reduce could not be set up")
             return
-        self.tuned.control.is_excused = lambda: board.current().mine.compiling
-        # Only a pipeline's last stage copies its results to the host, where `check` can hold them back.
-        if self._config and not _is_last_stage(self._config, self._names[0]):
+        self.tuned.control.is_excused = partial(stack.is_compiling, threading.get_ident())
+        # `check` holds results back only where this group's own rank copies them to the host.
+        if self._config and not _returns_results(self._config, self._names[0]):
             self.tuned.control.halt_when_stopped()
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -153,11 +154,12 @@ def _shapes(config: VllmConfig | None, qk_widths: tuple[int, int] | None, ranks:
     return Model(model.get_hidden_size(), model.dtype, shares)
 
 
-def _is_last_stage(config: VllmConfig, rank: int) -> bool:
-    """vLLM numbers ranks by data-parallel replica, then pipeline stage, then place within the stage."""
+def _returns_results(config: VllmConfig, rank: int) -> bool:
+    """vLLM numbers ranks by data-parallel replica, then pipeline stage, then prefill shard, then place."""
     parallel = config.parallel_config
-    stage = rank // (parallel.tensor_parallel_size * parallel.prefill_context_parallel_size)
-    return bool((stage + 1) % parallel.pipeline_parallel_size == 0)
+    groups_a_stage = parallel.prefill_context_parallel_size
+    group = rank // parallel.tensor_parallel_size % (groups_a_stage * parallel.pipeline_parallel_size)
+    return bool(group == groups_a_stage * (parallel.pipeline_parallel_size - 1))
 
 
 def _qk_norm_widths(config: VllmConfig | None, ranks: int) -> tuple[int, int] | None:

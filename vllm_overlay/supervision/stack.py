@@ -1,6 +1,7 @@
 """Tells from a thread's Python stack what it is busy with."""
 
 import re
+import sys
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -60,6 +61,12 @@ def activity(innermost: FrameType) -> Activity:
         place=f"{code.co_name} ({PurePath(code.co_filename).name}:{innermost.f_lineno})"[:100],
         in_model=tuple(mark for frame in frames if (mark := _mark_in_model(frame))),
         in_code=tuple((frame.f_code, frame.f_lineno) for frame in frames),
+    )
+
+
+def is_compiling(thread: int) -> bool:
+    return any(
+        _COMPILER.search(frame.f_code.co_filename) for frame in _outwards(sys._current_frames().get(thread))
     )
 
 
