@@ -70,8 +70,8 @@ SECTIONS: dict[str, dict[str, Kind]] = {
         "p2p-unproved": Kind(
             "warning, info",
             "Peer access over PCIe is only claimed. A warning behind a translating IOMMU or in a virtual "
-            "machine, where the first all-reduce is known to hang. Start-up then sets `NCCL_P2P_LEVEL=NVL`, "
-            "unless you set that or `NCCL_P2P_DISABLE`.",
+            "machine, where the first all-reduce is known to hang. Start-up "
+            "[probes it](peer-memory.md#the-probe).",
         ),
         "p2p-patched-driver": Kind(
             "warning",
@@ -83,13 +83,13 @@ SECTIONS: dict[str, dict[str, Kind]] = {
             "`NCCL_P2P_DISABLE` is on. A warning where that gives up NVLink.",
         ),
         "expandable-segments": Kind(
-            "warning, info", "PyTorch's expandable segments cannot be shared between GPUs over CUDA IPC."
+            "info", "PyTorch's expandable segments cannot be shared between GPUs over CUDA IPC."
         ),
         "nvlink-islands": Kind("info", "NVLink joins only some of the group's GPUs."),
         "no-multicast": Kind(
-            "warning, info",
+            "info",
             "Symmetric memory and FlashInfer's fused all-reduce are on for these GPUs, but no NVSwitch joins "
-            "them. A warning where the plan leaves those paths on.",
+            "them.",
         ),
         "group-spans-hosts": Kind("warning", "One tensor-parallel group spans hosts, with no NVLink fabric."),
         "narrow-pcie": Kind(

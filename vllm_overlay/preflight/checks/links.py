@@ -51,18 +51,12 @@ def unproved(s: Situation) -> Iterator[Finding]:
         risk = "An IOMMU or ACS can break it, and the first all-reduce then hangs."
     claims, hedge = "claims" if s.machine.p2p else "may claim", "" if s.machine.links else "perhaps "
     doubtful = bool(types or s.machine.host.virtual_machine)
-    chosen = s.sets_for_nccl("NCCL_P2P_LEVEL", "NCCL_P2P_DISABLE") or s.arguments.placed_elsewhere
-    remedied = doubtful and not chosen
-    if remedied:
-        fix = "Start-up keeps NCCL's peer access to NVLink. If you know that it works: NCCL_P2P_DISABLE=0"
-    else:
-        fix = "If it hangs, keep NCCL's peer access to NVLink: NCCL_P2P_LEVEL=NVL"
+    fix = "Start-up keeps NCCL and our kernels off it unless a probe proves it."
     yield Finding(
         "p2p-unproved",
         "warning" if doubtful else "info",
         f"The driver {claims} peer access among {named(gpus)}, {hedge}over PCIe. {risk}",
         "The cure is to boot with iommu=pt and ACS off. " * bool(types) + fix,
-        {"NCCL_P2P_LEVEL": "NVL"} if remedied else {},
     )
 
 
@@ -78,7 +72,7 @@ def patched_driver(s: Situation) -> Iterator[Finding]:
     if s.settings.allreduce == "peer":
         fix = "You asked for peer access all the same. To avoid it: unset VLLM_OVERLAY_ALLREDUCE"
     elif s.groups and not _maps_peers(s):
-        fix = "The plan avoids that path. To keep NCCL off it too: NCCL_P2P_DISABLE=1"
+        fix = "The plan avoids that path, and NCCL does too unless you set NCCL_P2P_LEVEL."
     else:
         fix = "--disable-custom-all-reduce"
     yield Finding(
@@ -107,16 +101,13 @@ def expandable_segments(s: Situation) -> Iterator[Finding]:
     name = next((name for name in _ALLOCATOR_VARIABLES if name in s.environ), None)
     if not name or not _may_be_parallel(s):
         return
-    off, count = re.subn(r"(expandable_segments\s*:\s*)True", r"\1False", s.environ[name])
-    if count:
-        captured = not (s.arguments.enforce_eager or s.arguments.disable_custom_all_reduce)
-        exposed = captured and _maps_peers(s)
+    if re.search(r"expandable_segments\s*:\s*True", s.environ[name]):
         yield Finding(
             "expandable-segments",
-            "warning" if exposed else "info",
+            "info",
             f"{name} turns on expandable_segments. Those cannot be shared over CUDA IPC, so stock vLLM's "
             'custom all-reduce fails at graph capture with "invalid argument".',
-            assignment(name, off) if exposed else "Nothing to do: no graph here shares its memory.",
+            "Nothing to do: no graph here shares its memory.",
         )
 
 
@@ -152,14 +143,14 @@ def multicast(s: Situation) -> Iterator[Finding]:
             gpu.compute_capability and gpu.compute_capability[0] in (9, 10) for gpu in group.gpus
         )
         switchless = group.nvlink_full_mesh is False or all(gpu.nvswitch is False for gpu in group.gpus)
-        if switchless and (names := list(dict.fromkeys(asked + left_on * by_default))):
+        if switchless and (asked or (left_on and by_default)):
             exposed = s.plan_for(group).peer_memory
             yield Finding(
                 "no-multicast",
-                "warning" if exposed else "info",
+                "info",
                 f"No NVSwitch joins {named(group.gpus)}. Symmetric memory and FlashInfer's workspace can "
                 'then fail with "invalid device ordinal".',
-                f"If they do: {' '.join(f'{name}=0' for name in names)}" if exposed else _HANDLED,
+                "Nothing to do: start-up tests multicast before it uses them." if exposed else _HANDLED,
             )
             return
 
