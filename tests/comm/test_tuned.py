@@ -37,6 +37,16 @@ def test_a_restart_takes_the_same_routes_until_the_machine_or_the_file_changes(e
     assert start(50, "1")["all_reduce"] != first["all_reduce"]
 
 
+def test_a_pause_on_the_host_leaves_no_size_untimed(emulated_gpus):
+    sizes, _ = emulated_gpus.run(tuned.on_a_clock, 2, 5, 0.3)[0]
+    assert len(sizes) == 16
+
+
+def test_ranks_that_take_turns_on_a_gpu_are_not_timed_for_long(emulated_gpus):
+    sizes, seconds = emulated_gpus.run(tuned.on_a_clock, 2, 30_000, 0)[0]
+    assert len(sizes) == 2 and seconds < 2
+
+
 def test_no_rank_calls_nccl_after_another_has_failed(emulated_gpus):
     healthy, failed = emulated_gpus.run(tuned.out_of_memory_while_timing, 2)
     assert healthy == failed and set(failed) == {256}

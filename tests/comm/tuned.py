@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +12,10 @@ import torch.distributed as dist
 from tests.comm.values import assert_sum, draw
 from tests.support.rigs import islands_of, shrink_start_up
 from vllm_overlay.comm import reference
+from vllm_overlay.comm.control import Control
+from vllm_overlay.comm.launcher import Launcher
 from vllm_overlay.comm.routes import Model
+from vllm_overlay.comm.timing import time_routes
 from vllm_overlay.comm.tuning import Options, tune
 
 
@@ -86,6 +90,25 @@ def out_of_memory_while_timing(rank):
     Model.operands = allocate
     assert start(rank, lambda source, _: (calls.append(source.nbytes), rank.fake.spend(50))) is None
     return calls
+
+
+def on_a_clock(rank, microseconds, pause):
+    """Times routes that take this long a call. Returns the timed sizes, and the GPU seconds spent."""
+    pauses = [pause]
+
+    def operands(size):
+        time.sleep(pauses.pop() if pauses else 0)
+        return ()
+
+    def measure(set_up):
+        launcher = Launcher(set_up, rank.device, Control(set_up, range(rank.size), 60))
+        route = partial(rank.fake.spend, microseconds / 1000)
+        routes = {"two-shot/0": route, "two-shot/600": route, "NCCL": route}
+        return list(
+            time_routes(set_up, launcher, routes, operands, [64 << power for power in range(16)], "NCCL", 0.1)
+        )
+
+    return rank.vote.set_up("timings", measure), rank.fake.milliseconds / 1000
 
 
 def with_islands(rank, culprit, same_bits=False):

@@ -15,6 +15,10 @@ from vllm_overlay.plan.table import Timings, method_of
 _REPLAYS = 3
 _MOST_CALLS = 32
 _SETTINGS = 4
+_GRAPH_MICROSECONDS = 2000
+"""Fewer calls go in a graph where each is slow, as on a GPU that other programs take turns on."""
+_OVERRUN = 1.0
+"""Seconds past the budget at which even the sizes of decoding go untimed."""
 _HOPELESS = 1.5
 _HOPELESS_FROM = 64 << 10
 """From this size on, a mailbox route that far behind the best is not tried on larger ones."""
@@ -60,12 +64,16 @@ def time_routes(
     }
     trying = [name for names in settings.values() for name in names[:_SETTINGS]]
     with gpu.side_stream(launcher.device), set_up.step("time the collectives"):
+        pilot = {trying[0]: partial(routes[trying[0]], *operands_of(sizes[0]))}
+        times = time_calls(set_up, pilot, 2, _REPLAYS)
         for size, next_size in zip(sizes, [*sizes[1:], 0], strict=True):
             operands = operands_of(size)
             calls = {name: partial(routes[name], *operands) for name in trying}
             copies = {name: calls.pop(name) for name in trying if method_of(name) == COPY}
             copies = copies if size >= _COPIES_FROM else {}
-            repeats = max(2, min(_MOST_CALLS, (1 << 20) // size))
+            repeats = max(
+                2, min(_MOST_CALLS, (1 << 20) // size, int(_GRAPH_MICROSECONDS / max(min(times.values()), 1)))
+            )
             timings[size] = times = time_calls(set_up, calls | copies, repeats, _REPLAYS)
             if copies:
                 # They take many calls to CUDA, which only a graph hides.
@@ -75,7 +83,7 @@ def time_routes(
             launcher.control.check()
             spent = sum(times.values()) * repeats * (_REPLAYS + 2) / 1e6
             budget -= spent
-            late = size >= _ALWAYS_TIMED and spent * next_size / size > budget
+            late = budget < -_OVERRUN or (size >= _ALWAYS_TIMED and spent * next_size / size > budget)
             if late or trying == [fallback]:
                 break
     return timings

@@ -1,3 +1,0 @@
-from vllm_overlay.patching.stock import stock_copy
-
-__all__ = ["stock_copy"]
