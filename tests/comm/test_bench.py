@@ -1,9 +1,12 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
+from vllm_overlay.bench import plot, tables
 from vllm_overlay.launch.gpu import why_no_gpu
 
 
@@ -14,7 +17,14 @@ def bench(*arguments):
 
 @pytest.mark.parametrize(
     ("arguments", "named"),
-    [(["--ranks", "9"], "--ranks"), (["--sizes", "3"], "'3'"), (["--sizes", "1000MiB"], "256 MiB")],
+    [
+        (["--ranks", "9"], "--ranks"),
+        (["--sizes", "3"], "'3'"),
+        (["--sizes", "1000MiB"], "256 MiB"),
+        (["--plot", "/no/such/folder/a.svg"], "folder that you can write to"),
+        (["--serve", "--ranks", "3"], "2, 4 or 8"),
+        (["--layers", "4"], "need --serve"),
+    ],
 )
 def test_bad_arguments_are_named(arguments, named):
     result = bench(*arguments)
@@ -37,3 +47,27 @@ def test_the_json_has_a_row_for_each_size():
     report = json.loads(result.stdout)
     assert [(row["ranks"], row["bytes"]) for row in report["rows"]] == [(3, 2), (3, 6144)]
     assert report["groups"][0]["nccl_transports"] == ["SHM"]
+
+
+RESULTS = Path(__file__).parents[2] / "benchmarks/results"
+
+
+def test_the_committed_plot_is_that_of_the_committed_run():
+    report = json.loads((RESULTS / "allreduce.json").read_text())
+    assert plot.draw(report) == (RESULTS / "allreduce.svg").read_text(encoding="utf-8")
+
+
+def test_a_gpus_name_stays_text_in_the_plot():
+    report = json.loads((RESULTS / "allreduce.json").read_text())
+    report["machine"]["gpus"] = ["<b> & </svg>"]
+    assert "(<b> & </svg>)" in "".join(ElementTree.fromstring(plot.draw(report)).itertext())
+
+
+def test_the_table_says_what_a_server_takes_and_that_the_gpu_was_shared(capsys):
+    report = json.loads((RESULTS / "allreduce.json").read_text())
+    row = {"ranks": 2, "bytes": 6144, "overlay_us": 4, "nccl_us": 10, "method": "one-shot"}
+    tables.show(report | {"rows": [row | {"chosen": True}, row | {"chosen": False}]})
+    text = " ".join(capsys.readouterr().out.split())
+    assert (
+        "2 6 KiB 4.0 10.0 2.50 one-shot 2 6 KiB 4.0 10.0 2.50 NCCL" in text and "ranks sharing a GPU" in text
+    )

@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from tests.peers import workers
-from tests.support.installs import stock_copy
+from vllm_overlay.patching.stock import stock_copy
 
 
 @contextmanager

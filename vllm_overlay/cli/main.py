@@ -12,7 +12,7 @@ COMMANDS = {
     "serve": "patch vLLM if need be, then run `vllm serve` with these arguments",
     "doctor": "say what will go wrong on this machine, and the fix",
     "fit": "say whether a model fits in GPU memory",
-    "bench": "time our all-reduce beside NCCL's",
+    "bench": "time our collectives, or a whole server, beside stock vLLM's",
     "apply": "put the patches into the installed vLLM",
     "revert": "take the patches out again",
     "status": "say which patches are in",
