@@ -4,9 +4,13 @@
 
 warn() { echo "vllm-overlay: $*" >&2; }
 
+is_noexec() {
+  [[ ,$(findmnt --noheadings --output OPTIONS --target "$1" | tail -n 1), == *,noexec,* ]]
+}
+
 # Triton and torch load the code that they compile, which a noexec mount forbids.
 is_usable() {
-  [[ -d $1 && -w $1 && -x $1 && ,$(findmnt --noheadings --output OPTIONS --target "$1" | tail -n 1), != *,noexec,* ]]
+  [[ -d $1 && -w $1 && -x $1 ]] && ! is_noexec "$1"
 }
 
 is_usable_home() {
@@ -17,7 +21,14 @@ choose_home() {
   local given=${HOME:-/}
   if mountpoint -q /home/vllm && [[ $given == @(/|/root|/home/vllm) ]]; then
     is_usable_home /home/vllm && HOME=/home/vllm && return
-    warn "user $EUID cannot write to the volume at /home/vllm, so nothing is kept there. Run chown -R $EUID on it."
+    if [[ -w /home/vllm ]] && is_noexec /home/vllm; then
+      warn "the volume at /home/vllm is mounted noexec, so compiled code is not kept there. Mount it with exec."
+      mkdir -p /home/vllm/.cache/huggingface 2>/dev/null || true
+    else
+      warn "user $EUID cannot write to the volume at /home/vllm, so nothing new is kept there." \
+        "Mount it writable, and run chown -R $EUID on it."
+    fi
+    [[ ! -d /home/vllm/.cache/huggingface ]] || stranded_models=/home/vllm/.cache/huggingface
   fi
   # A home that was asked for may not be there yet.
   mkdir -p "$given" 2>/dev/null || true
@@ -49,10 +60,25 @@ adopt_cache() {
   done
 }
 
+# Models need neither a writable nor an executable folder, and some users mount only the one that holds them.
+adopt_models() {
+  local hub
+  adopt_cache HF_HOME huggingface
+  [[ -z ${HF_HOME-}${HF_HUB_CACHE-}${HUGGINGFACE_HUB_CACHE-} ]] || return 0
+  for hub in {/root,/home/vllm}/.cache/huggingface/hub; do
+    mountpoint -q "$hub" || continue
+    [[ $hub == "$HOME"/.cache/* ]] || export HF_HUB_CACHE=$hub
+    return
+  done
+  [[ -z $stranded_models ]] || mountpoint -q "$HOME/.cache" || mountpoint -q "$HOME/.cache/huggingface" ||
+    export HF_HOME=$stranded_models
+}
+
+stranded_models=
 choose_home
 export HOME
 if [[ -z ${XDG_CACHE_HOME-} ]]; then
-  adopt_cache HF_HOME huggingface
+  adopt_models
   adopt_cache VLLM_CACHE_ROOT vllm
 fi
 adopt_cache FLASHINFER_WORKSPACE_BASE flashinfer ""
