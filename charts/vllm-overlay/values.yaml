@@ -101,3 +101,5 @@ serviceMonitor:
   enabled: false
   interval: 30s
   labels: {}
+  # With --ssl-certfile: Prometheus dials the pod's address, so give it serverName and ca.
+  tlsConfig: {}

@@ -75,6 +75,7 @@ def test_every_flag_that_the_chart_does_not_set_is_allowed_in_extra_args(vllm):
         refused.add(flags.pop(int(re.search(r"extraArgs\[(\d+)\]", done.stderr)[1])))
     sizes = {f"--{kind}-parallel-size" for kind in ("tensor", "pipeline", "data", "prefill-context")}
     others = {"--model", "--port", "--shutdown-timeout", "--hf-token", "--api-key"}
+    others |= {"--uds", "--grpc", "--headless"}
     assert refused == sizes | {"-tp", "-pp", "-dp", "-pcp"} | others
 
 

@@ -118,6 +118,19 @@ def test_values_that_yaml_reads_as_numbers_booleans_or_maps_arrive_as_meant(tmp_
         ({"extraArgs": ["--tensor_parallel_size=2"]}, "Set tensorParallelSize"),
         ({"extraArgs": ["--pipeline-parallel", 2]}, "Set pipelineParallelSize"),
         ({"extraArgs": ["--port=80"]}, "Set service.port"),
+        ({"extraArgs": ["--host", "127.0.0.1"]}, "loopback"),
+        ({"extraArgs": ["--host=localhost"]}, "loopback"),
+        ({"extraArgs": ["--host=::1", "--enforce-eager"]}, "loopback"),
+        ({"extraArgs": ["--uds=/tmp/vllm"]}, "need a port"),
+        ({"resources": {"limits": {"memory": 64}}}, "memory"),
+        ({"resources": {"requests": {"memory": "64000m"}}}, "memory"),
+        ({"resources": {"limits": {"cpu": "1.2.3"}}}, "cpu"),
+        ({"cache": {"storageClass": "fast"}}, "cache.size"),
+        ({"cache": {"size": "1Gi", "accessMode": "ReadWriteOncePod"}, "replicas": 2}, "ReadWriteMany"),
+        ({"podSecurityContext": {"runAsUser": 0}}, "runAsNonRoot=false"),
+        ({"securityContext": {"runAsUser": 0}}, "runAsNonRoot=false"),
+        ({"podSecurityContext": {"runAsUsr": 1}}, "runAsUsr"),
+        ({"securityContext": {"readOnlyRootFileSystem": False}}, "readOnlyRootFileSystem"),
     ],
 )
 def test_mistakes_are_refused_by_name(values, named):
@@ -141,6 +154,29 @@ def test_a_token_in_the_values_is_refused_and_not_repeated(values, named):
     assert done.returncode != 0
     assert named in done.stderr
     assert "s3cret" not in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"extraArgs": ["--served-model-name", "localhost", "--host", "::"]},
+        {"resources": {"limits": {"memory": 2**36, "cpu": "500m"}, "requests": {"memory": "1.5Gi"}}},
+        {"podSecurityContext": {"runAsUser": 0, "runAsNonRoot": False}},
+        {"securityContext": {"runAsUser": 0, "runAsNonRoot": False}},
+        {"podSecurityContext": {"runAsUser": None, "runAsGroup": None, "fsGroup": None}},
+        {"podSecurityContext": None, "securityContext": None, "extraArgs": None},
+    ],
+)
+def test_what_only_resembles_a_mistake_is_accepted(values):
+    done = helm_template(values={"model": "m", **values})
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_prometheus_can_be_told_how_to_check_the_servers_certificate():
+    monitor = {"enabled": True, "tlsConfig": {"serverName": "llm.example.com"}}
+    objects = render(model="m", extraArgs=["--ssl-certfile=/tls/crt"], serviceMonitor=monitor)
+    (endpoint,) = objects["ServiceMonitor"]["spec"]["endpoints"]
+    assert (endpoint["scheme"], endpoint["tlsConfig"]) == ("https", monitor["tlsConfig"])
 
 
 def test_the_schema_and_the_manual_know_every_value():

@@ -9,6 +9,9 @@
 {{- $owned := dict
   "--model" "Set model instead."
   "--port" "Set service.port instead."
+  "--uds" "Remove it: the probes and the Service need a port."
+  "--grpc" "Remove it: the probes need vLLM's HTTP server."
+  "--headless" "Remove it: the probes need vLLM's HTTP server."
   "--shutdown-timeout" "Set drainSeconds instead."
   "--hf-token" (printf $secret "hfToken")
   "--api-key" (printf $secret "apiKey") -}}
@@ -27,6 +30,10 @@
 {{- if or (eq $given $flag) (and (gt (len $given) 4) (hasPrefix $given $flag)) -}}
 {{- fail (printf "extraArgs[%d] is %s. %s" $index $flag $advice) -}}
 {{- end -}}
+{{- end -}}
+{{- $withNext := printf "%s=%s" $text (include "overlay.text" (first (slice $values.extraArgs (add1 $index)))) -}}
+{{- if regexMatch "^--host?=(localhost|127\\.[0-9.]+|::1)(=|$)" $withNext -}}
+{{- fail (printf "extraArgs[%d] sets --host to a loopback address, which neither the probes nor the Service can reach. Remove it." $index) -}}
 {{- end -}}
 {{- if regexMatch "^--?[a-zA-Z][\\w.-]*\\s" $text -}}
 {{- fail (printf "extraArgs[%d] has a space after %s. Make two items of it, or join them with =." $index $given) -}}
@@ -51,5 +58,20 @@
 
 {{- if and $values.cache.size $values.cache.existingClaim -}}
 {{- fail "cache.size makes a claim and cache.existingClaim names one. Set only one of them." -}}
+{{- end -}}
+{{- if and $values.cache.storageClass (not (or $values.cache.size $values.cache.existingClaim)) -}}
+{{- fail "cache.storageClass is set, but no claim is made without cache.size. Set that too." -}}
+{{- end -}}
+{{- if and $values.cache.size (eq $values.cache.accessMode "ReadWriteOncePod") (gt (int $values.replicas) 1) -}}
+{{- fail "cache.accessMode lets only one of the replicas start. Set it to ReadWriteMany." -}}
+{{- end -}}
+
+{{- /* The API server accepts this pair, and the kubelet then refuses the container. */ -}}
+{{- $user := dict -}}
+{{- range $context := list $values.podSecurityContext $values.securityContext -}}
+{{- range $key, $value := $context }}{{ $_ := set $user $key (toJson $value) }}{{ end -}}
+{{- end -}}
+{{- if and (eq (get $user "runAsUser") "0") (eq (get $user "runAsNonRoot") "true") -}}
+{{- fail "runAsUser is 0, which runAsNonRoot forbids. To run as root, set podSecurityContext.runAsNonRoot=false." -}}
 {{- end -}}
 {{- end -}}

@@ -14,4 +14,8 @@ spec:
       path: /metrics
       scheme: {{ include "overlay.scheme" . | lower }}
       interval: {{ .Values.serviceMonitor.interval }}
+      {{- with .Values.serviceMonitor.tlsConfig }}
+      tlsConfig:
+        {{- toYaml . | nindent 8 }}
+      {{- end }}
 {{- end }}
