@@ -53,6 +53,17 @@ def test_a_missing_folder_is_not_taken_for_a_hub_name(tmp_path, capsys):
     assert "does not exist" in capsys.readouterr().err
 
 
+def test_a_share_is_not_taken_for_a_size():
+    with pytest.raises(OverlayError, match=r"--gpu-memory-utilization 0\.9"):
+        parse_size("--gpu-memory", "0.9")
+
+
+def test_flags_without_a_model_do_not_size_vllms_default_one(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["fit", "--gpu-memory", "24GiB", "-tp", "2"])
+    assert "give MODEL" in capsys.readouterr().err
+
+
 def test_without_a_gpu_the_size_is_asked_for(monkeypatch, capsys):
     monkeypatch.setattr(live, "read_machine", Machine)
     assert main(["fit", "some/model"]) == 2

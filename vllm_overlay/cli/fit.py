@@ -45,10 +45,10 @@ def main(argv: list[str]) -> int:
     parser = _parser()
     options, arguments = parser.parse_known_args(argv)
     arguments = [argument for argument in arguments if argument != "--"]
-    if not arguments:
-        parser.error("give MODEL: a model's folder, or its name on the hub")
-
     situation = situation_here(arguments)
+    # Without one, vLLM's parser would put in a model of its own.
+    if situation.arguments.model is None and not situation.arguments.unrecognised:
+        parser.error("give MODEL: a model's folder, or its name on the hub")
     if options.gpu_memory is None:
         gpus = usable_gpus(situation)
     else:

@@ -18,6 +18,10 @@ def parse_size(flag: str, text: str) -> int:
     """GB means GiB, as it does on a GPU's box. A bare number is GiB below 1024, and bytes from 256 MiB."""
     if match := re.fullmatch(r"([0-9]{1,16}(?:\.[0-9]{1,16})?) *(?:([mgt])i?b?|b)?", text.strip().lower()):
         number = float(match[1])
+        if 0 < number <= 1 and match[0] == match[1] and flag == "--gpu-memory":
+            raise OverlayError(
+                f"{flag} is a GPU's size, such as 24GiB. For a share: --gpu-memory-utilization {match[1]}"
+            )
         unit = _UNITS[match[2]] if match[2] else GIB if number < 1024 and match[0] == match[1] else 1
         if _SMALLEST <= number * unit <= _LARGEST:
             return int(number * unit)
