@@ -11,6 +11,7 @@ import pytest
 
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.preflight.arguments import ServeArguments, parse_arguments
+from vllm_overlay.preflight.checks.opt_ins import MEGA_MOE_BACKENDS
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = [
@@ -24,6 +25,8 @@ COMMANDS = [
     "m -tp 4 -dcp 2 --mm-encoder-tp-mode data --language-model-only --log-level DEBUG",
     "--enable-prefix-caching m -O3 -cc.mode 3 --kernel-config.enable_cutedsl_warmup=false -tp 2",
     "m -O 2 --hf-token --lora-modules a=b c=d --no-disable-custom-all-reduce",
+    "m -n2 --ubatch-size 2 --monokernel --moe-backend triton --all2all-backend nixl_ep --enable-elastic-ep",
+    "m --config={config}",
     "--config {config} -pp 3",
     "other -tp 2 --config {config}",
 ]
@@ -51,18 +54,20 @@ ASK_VLLM = """
 import json, sys
 from scripts.serve_flags import table, vllms_parsers
 parser, serve = vllms_parsers()
+from vllm.config.kernel import MEGA_MOE_BACKENDS
 def parse(words):
     try:
         return vars(parser.parse_args(["serve", *words]))
     except SystemExit:
         return None
-print(json.dumps([list(map(parse, json.load(sys.stdin))), table(serve)], default=str))
+parsed = list(map(parse, json.load(sys.stdin)))
+print(json.dumps([parsed, table(serve), list(MEGA_MOE_BACKENDS)], default=str))
 """
 
 
 @pytest.fixture(scope="module")
 def vllm(tmp_path_factory):
-    """Each command's words beside what vLLM makes of them, and its table of flags."""
+    """Each command's words beside what vLLM makes of them, its table of flags, and its megakernels."""
     config = tmp_path_factory.mktemp("config") / "flags.yaml"
     config.write_text(CONFIG)
     commands = {command: shlex.split(command.format(config=config)) for command in COMMANDS + REFUSED}
@@ -74,13 +79,17 @@ def vllm(tmp_path_factory):
         text=True,
         check=True,
     )
-    parsed, table = json.loads(answer.stdout.splitlines()[-1])
-    return dict(zip(commands, zip(commands.values(), parsed, strict=True), strict=True)), table
+    parsed, *tables = json.loads(answer.stdout.splitlines()[-1])
+    return dict(zip(commands, zip(commands.values(), parsed, strict=True), strict=True)), *tables
 
 
 def test_the_table_of_flags_is_current(vllm):
     ours = (ROOT / "vllm_overlay/preflight/serve_flags.txt").read_text()
     assert ours == vllm[1], "scripts/serve_flags.py says how to renew it"
+
+
+def test_the_list_of_megakernels_is_current(vllm):
+    assert set(MEGA_MOE_BACKENDS) == set(vllm[2])
 
 
 @pytest.mark.parametrize("command", COMMANDS)
@@ -89,7 +98,7 @@ def test_we_read_what_vllm_reads(vllm, command):
     defaults = asdict(ServeArguments())
     changed = {name: theirs[name] for name in defaults if theirs.get(name) != plain.get(name)}
     model = theirs["model_tag"] or theirs["model"]
-    assert asdict(parse_arguments(words)) | {"config": None} == defaults | changed | {"model": model}
+    assert asdict(parse_arguments(words)) == defaults | changed | {"model": model}
 
 
 @pytest.mark.parametrize("command", REFUSED)
@@ -101,3 +110,30 @@ def test_we_refuse_what_vllm_refuses(vllm, command):
         objection = str(error)
     assert theirs is None
     assert objection
+
+
+@pytest.mark.parametrize(
+    ("command", "model", "flag"),
+    [
+        ("-tp 2 --swap-space 4", None, "--swap-space"),
+        ("--swap-space 4 -tp 2 m", "m", "--swap-space"),
+        ("--swap-space=4 m -tp 2", "m", "--swap-space"),
+        ("--model m --api-keys one two -tp 2", "m", "--api-keys"),
+        ("-tp 2 -sw 4", None, "-sw"),
+        ("""-tp 2 '--rope-scaling={"factor": 4}' --model m""", "m", "--rope-scaling"),
+    ],
+)
+def test_an_unknown_flags_value_is_not_the_model(command, model, flag):
+    expected = ServeArguments(model=model, tensor_parallel_size=2, unrecognised=(flag,))
+    assert parse_arguments(shlex.split(command)) == expected
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 4])
+@pytest.mark.parametrize(
+    "sizes", ["-tp 8", "-pp 8", "-tp 4 -dp 2", "-tp 2 -dp 8 -dpl 4", "-tp 8 -dp 2 -dpn 1", "-tp 3 -pp 4 -n 2"]
+)
+def test_the_flags_for_fewer_gpus_need_no_more(sizes, gpus):
+    flags = parse_arguments(sizes.split()).flags_to_use_only(gpus)
+    smaller = parse_arguments(f"{sizes} {flags}".split())
+    assert gpus / 2 <= smaller.local_ranks <= gpus
+    assert smaller.world % smaller.nnodes == 0

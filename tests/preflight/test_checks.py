@@ -27,6 +27,8 @@ FORCED = replace(make_machine(2, p2p=True), p2p_forced=True, registry_dwords=(("
 IOMMU = make_machine(2, p2p=True, iommu="DMA-FQ")
 NETWORKED = replace(PCIE, host=Host(interfaces=("lo", "ens5")))
 COMPAT = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
+SYMMETRIC = {"VLLM_USE_NCCL_SYMM_MEM": "1"}
+SPLIT_GROUP = {"VLLM_DISTRIBUTED_USE_SPLIT_GROUP": "1"}
 BY_BUS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 SERVICE = {
     "VLLM_PORT": "tcp://10.0.0.7:8000",
@@ -140,6 +142,7 @@ CASES = {
         (Machine(), "-tp 2", {CVD: "5,6"}, None, ""),
         (read(topo(PCIE)).machine, "-tp 2", {CVD: uuid_of(2)}, "error", "it shows 1"),
         (PCIE, "-tp 2 -dp 4", {}, "error", "need 8"),
+        (PCIE, "-tp 4 -pp 2", {}, "error", "use: --pipeline-parallel-size 1"),
         (PCIE, "-tp 2 -dp 4 -dpl 2", {}, None, ""),
         (PCIE, "-tp 8 --nnodes 2", {}, None, ""),
         (PCIE, "-tp 8 --distributed-executor-backend ray", {}, None, ""),
@@ -178,12 +181,20 @@ CASES = {
         (with_gpu(PAIRS, 2, used_bytes=9 * GIB), "-tp 2", {}, "warning", f"{CVD}=1,3"),
         (PAIRS, "-tp 2", {CVD: "3,1"}, None, ""),
     ],
-    "no-peer-access": [(PCIE, "-tp 2", {}, "info", "GPUs 0 and 1"), (PCIE, "", {}, None, "")],
+    "no-peer-access": [
+        (PCIE, "-tp 2", {}, "info", "GPUs 0 and 1"),
+        (make_machine(4, islands=[(0, 1)]), "-tp 2 -pp 2", {}, "info", "Nothing to do"),
+        (PCIE, "", {}, None, ""),
+    ],
     "p2p-unproved": [
         (IOMMU, "-tp 2", {}, "warning", "iommu=pt"),
         (IOMMU, "-pp 2", {}, "warning", "DMA-FQ"),
         (IOMMU, "-tp 2", {"NCCL_P2P_LEVEL": "SYS"}, "warning", "a probe"),
         (IOMMU, "-tp 2", {"NCCL_P2P_LEVEL": "NVL"}, None, ""),
+        (IOMMU, "-tp 2 --enable-elastic-ep", {}, "warning", "nothing probes it"),
+        (FORCED, "-tp 2", {}, "info", "with no probe"),
+        (FORCED, "-pp 2", {"NCCL_P2P_LEVEL": "SYS"}, "warning", "NCCL_P2P_LEVEL=NVL"),
+        (FORCED, "-tp 2", {"VLLM_OVERLAY_ALLREDUCE": "peer"}, "info", "unless a probe proves it"),
         (replace(PCIE, p2p=None), "-tp 2", {}, "info", "may claim"),
         (replace(GEFORCE, p2p=None), "-tp 2", {}, None, ""),
         (host(make_machine(2, p2p=True), virtual_machine=True), "-tp 2", {}, "warning", "virtual"),
@@ -196,7 +207,27 @@ CASES = {
         (make_machine(2, p2p=True, name="NVIDIA GeForce RTX 4090"), "-tp 2", {}, "warning", "GeForce"),
         (make_machine(2, islands=[(0, 1)], name="NVIDIA GeForce RTX 3090"), "-tp 2", {}, None, ""),
         (FORCED, "-tp 2", {"VLLM_OVERLAY_ALLREDUCE": "peer"}, "warning", "unset VLLM_OVERLAY_ALLREDUCE"),
+        (Machine(p2p_forced=True), "-tp 2", {}, "warning", "the plan avoids"),
         (FORCED, "", {}, None, ""),
+    ],
+    "peer-memory-refused": [
+        (PCIE, "-tp 2", SYMMETRIC, "error", "VLLM_USE_NCCL_SYMM_MEM=0"),
+        (PCIE, "-pp 2", SYMMETRIC, None, ""),
+        (PCIE, None, SYMMETRIC, "warning", ""),
+        (IOMMU, "-tp 2", SYMMETRIC, None, ""),
+        (IOMMU, "-tp 2", SYMMETRIC | {"NCCL_P2P_LEVEL": "NVL"}, "error", "no proved access"),
+        (HGX, "-tp 8 --disable-custom-all-reduce", SYMMETRIC, None, ""),
+        (HGX, "-tp 8", SYMMETRIC | {"NCCL_P2P_DISABLE": "1"}, "error", "NCCL_P2P_DISABLE=1"),
+        (HGX, "-tp 8 --monokernel --disable-custom-all-reduce", {}, "error", "--no-monokernel"),
+        (HGX, "-tp 8 --monokernel", {}, None, ""),
+        (FORCED, "-tp 2 --moe-backend deep-gemm-mega-moe", {}, "error", "--moe-backend auto"),
+        (ISLANDS, "-tp 4 -dp 2 -ep --all2all-backend deepep_v2", {}, "error", "allgather_reducescatter"),
+        (ISLANDS, "-dp 4 -ep --all2all-backend deepep_v2", {}, None, ""),
+        (PCIE, "-dp 2 -ep --all2all-backend naive", {}, None, ""),
+        (PCIE, "-dp 2 -ep --all2all-backend deepep_v2 --enable-elastic-ep", {}, None, ""),
+        (FORCED, "-pp 2", SPLIT_GROUP, "error", "NCCL_P2P_LEVEL=NVL"),
+        (FORCED, "-pp 2", SPLIT_GROUP | {"NCCL_P2P_LEVEL": "NVL"}, None, ""),
+        (IOMMU, "-pp 2", SPLIT_GROUP, None, ""),
     ],
     "p2p-disabled": [
         (PCIE, "-tp 2", {"NCCL_P2P_DISABLE": "1"}, "info", ""),
@@ -209,7 +240,11 @@ CASES = {
         (PCIE, "-tp 2", {"PYTORCH_CUDA_ALLOC_CONF": "a:1,expandable_segments:True"}, "info", ""),
         (HGX, "", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}, None, ""),
     ],
-    "nvlink-islands": [(ISLANDS, "-tp 8", {}, "info", "-tp 4 -pp 2"), (ISLANDS, "-tp 4 -pp 2", {}, None, "")],
+    "nvlink-islands": [
+        (ISLANDS, "-tp 8", {}, "info", "-tp 4 -pp 2"),
+        (ISLANDS, "-tp 8", {}, "info", "uses NVLink within each island"),
+        (ISLANDS, "-tp 4 -pp 2", {}, None, ""),
+    ],
     "no-multicast": [
         (ISLANDS, "-tp 8", {}, "info", "invalid device ordinal"),
         (PCIE, "-tp 2", {"VLLM_USE_NCCL_SYMM_MEM": "1"}, "info", ""),
@@ -249,7 +284,8 @@ CASES = {
         (PCIE, "", {"GLOO_SOCKET_IFNAME": "eth0"}, None, ""),
     ],
     "wsl-multi-gpu": [
-        (host(PCIE, wsl=True), "-tp 2", {}, "warning", ""),
+        (host(PCIE, wsl=True), "-tp 2", {}, "warning", "--tensor-parallel-size 1"),
+        (host(PCIE, wsl=True), "-pp 2", {}, "warning", "--pipeline-parallel-size 1"),
         (host(PCIE, wsl=True), "", {}, None, ""),
     ],
     "gpu-memory-in-use": [
@@ -313,6 +349,7 @@ CASES = {
     ],
     "service-links": [(PCIE, "", SERVICE, "warning", "enableServiceLinks")],
     "flag-unknown": [
+        (PCIE, "m --config=a.yaml", {}, "warning", "--config a.yaml"),
         (PCIE, "--tp 2", {}, "error", "you meant: -tp"),
         (PCIE, "--max-model-length=9", {}, "error", "you meant: --max-model-len"),
         (PCIE, "--task=embed", {}, "error", "done by: --runner"),
@@ -448,7 +485,18 @@ def test_an_unknown_flag_does_not_stop_a_start_or_show_its_value():
 def test_an_unset_context_points_to_fit(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA))
     assert f"vllm-overlay fit {tmp_path}" in findings(HGX, str(tmp_path))["context-unchecked"].fix
+    assert findings(HGX, f"{tmp_path} -tp 2 -pp 4")["context-unchecked"].fix.endswith(" -tp 2 -pp 4")
     assert findings(HGX, f"{tmp_path} --max-model-len auto") == {}
+
+
+def test_the_workers_have_the_last_word_on_peer_memory():
+    assert findings(PCIE, "-tp 2", SYMMETRIC, starting=True)["peer-memory-refused"].severity == "warning"
+
+
+@pytest.mark.parametrize(("size", "path"), [(0, "host"), (2, "nccl")])
+def test_the_plan_knows_that_microbatches_reduce_on_two_streams(size, path):
+    arguments = parse_arguments(["-tp", "2", "--ubatch-size", str(size)])
+    assert Situation(PCIE, {}, VLLM, arguments).plan.path == path
 
 
 def test_what_a_paste_does_not_show_is_named():

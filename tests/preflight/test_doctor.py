@@ -91,10 +91,16 @@ def test_the_callers_variables_come_on_top_of_the_reports():
         "A=1 uv run --frozen vllm-overlay serve 'my model' -tp 2",
         "A=1 python3 -m vllm.entrypoints.openai.api_server 'my model' -tp 2",
         shlex.quote("A=1 vllm serve 'my model' \\\r\n  -tp 2"),
+        shlex.quote("export A=1; cd /srv && vllm serve 'my model' -tp 2 > 'a log' 2>&1 &"),
+        shlex.quote("# Don't ask\nA=1 vllm serve 'my model' -tp 2 2>&1 | tee -a log # two GPUs"),
     ],
 )
 def test_a_whole_command_may_be_pasted(command):
     assert split_command(shlex.split(command)) == ({"A": "1"}, ["my model", "-tp", "2"])
+
+
+def test_what_is_quoted_is_not_the_shells():
+    assert split_command(["vllm serve m --chat-template 'a; b > c # d'"])[1][-1] == "a; b > c # d"
 
 
 def test_a_folder_with_a_space_stays_one_word():

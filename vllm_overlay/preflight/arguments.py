@@ -12,7 +12,7 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.preflight.flags import sort_words, spellings
 
 _LENGTH = re.compile(r"(?i:auto)|-1|\+?\d[\d_]*|\d+[KMGT]|\d+(\.\d+)?[kmgt]")
-_MAY_BE_ZERO = ("data_parallel_size_local", "data_parallel_rank")
+_MAY_BE_ZERO = ("data_parallel_size_local", "data_parallel_rank", "ubatch_size")
 _MAX_RANKS = 1 << 16
 _MAX_CONFIG_BYTES = 1 << 20
 
@@ -48,6 +48,11 @@ class ServeArguments:
     mm_encoder_tp_mode: str | None = None
     language_model_only: bool = False
     enable_dbo: bool = False
+    ubatch_size: int = 0
+    enable_elastic_ep: bool = False
+    all2all_backend: str | None = None
+    moe_backend: str | None = None
+    monokernel: bool = False
     disable_custom_all_reduce: bool = False
     enforce_eager: bool = False
     trust_remote_code: bool = False
@@ -55,8 +60,9 @@ class ServeArguments:
     log_level: str | None = None
     logging_config: str | None = None
     config: str | None = None
+    """Only where it is spelt --config=FILE, which vLLM takes and does not read."""
     unrecognised: tuple[str, ...] = ()
-    """No flag: the words that vLLM would refuse."""
+    """No flag: the words that vLLM would refuse, without an unknown flag's values."""
 
     @property
     def ranks(self) -> int:
@@ -83,6 +89,20 @@ class ServeArguments:
         one_replica = self.data_parallel_external_lb or self.data_parallel_rank is not None
         return self.ranks * (self.data_parallel_size_local or (1 if one_replica else self.data_parallel_size))
 
+    def flags_to_use_only(self, gpus: int) -> str:
+        """The changes of size that leave each host with no more ranks than this."""
+        room, flags = gpus * self.nnodes, []
+        replicas = "data_parallel_size" + "_local" * bool(self.data_parallel_size_local and self.nnodes == 1)
+        names = ["tensor_parallel_size", "prefill_context_parallel_size", "pipeline_parallel_size"]
+        for name in names + [replicas] * (self.nnodes > 1 or self.local_ranks > self.ranks):
+            size = getattr(self, name)
+            # Several hosts must share the ranks evenly.
+            smaller = math.gcd(size, room) if self.nnodes > 1 else min(size, room)
+            room //= smaller
+            if smaller < size:
+                flags.append(f"--{name.replace('_', '-')} {smaller}")
+        return " ".join(flags)
+
 
 _TYPES = {field.name: str(field.type) for field in fields(ServeArguments)}
 
@@ -90,8 +110,8 @@ _TYPES = {field.name: str(field.type) for field in fields(ServeArguments)}
 def parse_arguments(words: Sequence[str]) -> ServeArguments:
     """Takes what follows `vllm serve`."""
     given, refused = sort_words(words)
-    if "config" in given:
-        in_file, refused_in_file = sort_words(_config_words(given["config"].value))
+    if "config" in given and "--config" in words:
+        in_file, refused_in_file = sort_words(_config_words(given.pop("config").value))
         given, refused = in_file | given, refused_in_file + refused
     values = {name: _convert(name, *given[name]) for name in given if name in _TYPES}
     return ServeArguments(**values, unrecognised=tuple(refused))

@@ -71,7 +71,7 @@ SECTIONS: dict[str, dict[str, Kind]] = {
             "warning, info",
             "Peer access over PCIe is only claimed. A warning behind a translating IOMMU or in a virtual "
             "machine, where the first all-reduce is known to hang. Start-up "
-            "[probes it](peer-memory.md#the-probe).",
+            "[probes it](peer-memory.md#the-probe), except on a patched driver.",
         ),
         "p2p-patched-driver": Kind(
             "warning",
@@ -81,6 +81,11 @@ SECTIONS: dict[str, dict[str, Kind]] = {
         "p2p-disabled": Kind(
             "warning, info",
             "`NCCL_P2P_DISABLE` is on. A warning where that gives up NVLink.",
+        ),
+        "peer-memory-refused": Kind(
+            "error, warning",
+            "A flag or variable needs peer memory that these ranks will not get, and the server "
+            "[refuses it](peer-memory.md#refusals). A warning at start-up, where the workers judge next.",
         ),
         "expandable-segments": Kind(
             "info", "PyTorch's expandable segments cannot be shared between GPUs over CUDA IPC."
@@ -141,7 +146,7 @@ SECTIONS: dict[str, dict[str, Kind]] = {
         "flag-unknown": Kind(
             "error, warning",
             "vLLM has no such flag, or no place for a word. A warning at start-up, where its own parser "
-            "comes next.",
+            "comes next, and for `--config=FILE`, which it ignores.",
         ),
         "model-unreachable": Kind(
             "warning", "The model's `config.json` could not be read, so it is unchecked."

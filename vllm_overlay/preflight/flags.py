@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
@@ -37,11 +37,12 @@ class _Parser(argparse.ArgumentParser):
 
 def sort_words(words: Sequence[str]) -> tuple[dict[str, Given], list[str]]:
     """The flags that were given, by their names in vLLM, and the words that it would refuse."""
-    namespace, left_over = _parser().parse_known_args(list(_plain(words)))
+    known, unknown = _without_unknown_flags(_plain(words))
+    namespace, left_over = _parser().parse_known_args(known)
     given = vars(namespace)
     if (model := given.pop("model_tag")) is not None:
         given["model"] = Given("MODEL", model)
-    return given, left_over
+    return given, unknown + left_over
 
 
 def spellings() -> frozenset[str]:
@@ -59,6 +60,25 @@ def _parser() -> _Parser:
             action = parser.add_argument(*names, *(more if nargs == 0 else ()), action=_Record, nargs=nargs)
             action.const = more
     return parser
+
+
+def _without_unknown_flags(words: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Argparse would take an unknown flag's value, which may be a secret, for the model."""
+    known: list[str] = []
+    unknown: list[str] = []
+    flags, in_values = spellings(), False
+    for word in words:
+        flag, equals, _ = word.partition("=")
+        if not re.fullmatch(r"--?[a-zA-Z][\w-]*", flag):
+            if not in_values:
+                known.append(word)
+        elif flag[:2] in flags or any(spelling.startswith(flag) for spelling in flags):  # -n2, --pipeline
+            known.append(word)
+            in_values = False
+        else:
+            unknown.append(flag)
+            in_values = not equals
+    return known, unknown
 
 
 def _plain(words: Sequence[str]) -> Iterator[str]:

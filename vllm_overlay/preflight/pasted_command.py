@@ -9,6 +9,13 @@ from vllm_overlay.errors import OverlayError
 
 _ASSIGNMENT = re.compile("[A-Z][A-Z0-9_]*=")
 _PROGRAM = re.compile(r"(.*/)?vllm(-overlay|_overlay|\.entrypoints\.cli\.main)?")
+_QUOTED = r"""'[^']*'|"(?:\\.|[^"\\])*"|\\."""
+_SHELL_SYNTAX = re.compile(
+    rf"(?P<quoted>{_QUOTED})|(?<!\S)(?:#.*|[\d&]?>>?&?\s*(?:{_QUOTED}|[^\s;&|])+)|(?P<end>[;&|]+)"
+)
+"""Text to keep as it is, a comment, a redirection, or the end of one command."""
+_END = "\0"
+"""No argument can hold it."""
 _OLD_MODULE = "vllm.entrypoints.openai.api_server"
 
 
@@ -27,14 +34,16 @@ def split_command(words: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             start = at + 1
             break
     assignments = filter(_ASSIGNMENT.match, words[:start])
-    return dict(word.split("=", 1) for word in assignments), words[start:]
+    return dict(word.split("=", 1) for word in assignments), list(takewhile(_END.__ne__, words[start:]))
 
 
 def _unquoted(words: Sequence[str]) -> list[str]:
     """A command may come as one word. So may a model's folder that has a space in its name."""
     if len(words) != 1 or not re.search(r"\sserve\s|(^|\s)--?[a-z].*\s|\s--?[a-z]", words[0]):
         return list(words)
+    command = re.sub(r"\\\r?\n", " ", words[0])
+    command = _SHELL_SYNTAX.sub(lambda part: part["quoted"] or (f" {_END} " if part["end"] else " "), command)
     try:
-        return shlex.split(re.sub(r"\\\r?\n", " ", words[0]))
+        return shlex.split(command)
     except ValueError as error:
         raise OverlayError(f"the command after -- cannot be split into words: {error}.") from None

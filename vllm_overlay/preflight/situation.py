@@ -134,12 +134,16 @@ class Situation:
         return self.plan_for(self.local.select(range(len(gpus))))
 
     def plan_for(self, group: Machine) -> Plan:
-        request = Request(
+        return make_plan(group, self.request)
+
+    @cached_property
+    def request(self) -> Request:
+        """Of one tensor-parallel group."""
+        return Request(
             ranks=self.arguments.tensor_parallel_size,
             hosts=self.group_hosts,
             allreduce=self.settings.allreduce,
             nccl_p2p_disabled=self.nccl_p2p_disabled,
             custom_all_reduce_disabled=self.arguments.disable_custom_all_reduce,
-            dual_batch_overlap=self.arguments.enable_dbo,
+            dual_batch_overlap=self.arguments.enable_dbo or self.arguments.ubatch_size > 1,
         )
-        return make_plan(group, request)

@@ -1,6 +1,7 @@
 """Words that vLLM's parser will refuse: misspelt flags, and those of an older release."""
 
 import difflib
+import shlex
 from collections.abc import Iterator
 
 from vllm_overlay import VLLM_VERSION
@@ -32,6 +33,9 @@ def unrecognised(s: Situation) -> Iterator[Finding]:
         evidence = f"The word {words[0][:100]!r} is neither the model nor the value of a flag."
         fix = "Leave it out. A switch takes no value, and JSON needs single quotes round it."
         yield Finding("flag-unknown", severity, evidence, fix)
+    if path := s.arguments.config:
+        evidence = "vLLM reads the file only where --config and its name are two words."
+        yield Finding("flag-unknown", "warning", evidence, f"--config {shlex.quote(path[:400])}")
 
 
 def _fix(flag: str) -> str:

@@ -112,7 +112,7 @@ def enough(s: Situation) -> Iterator[Finding]:
             s.arguments.device_ids
         )
     else:
-        fix = f"Give it more GPUs, span hosts with --nnodes, or use only: --tensor-parallel-size {have}"
+        fix = f"Give it more GPUs, span hosts with --nnodes, or use: {s.arguments.flags_to_use_only(have)}"
     which = named(s.local.gpus) if s.visible else assignment(VARIABLE, s.environ[VARIABLE][:400])
     evidence = f"The parallel sizes need {need} GPUs on this host, and it shows {have}: {which}."
     yield Finding("too-few-gpus", "error", evidence, fix)

@@ -42,12 +42,12 @@ def modes(s: Situation) -> Iterator[Finding]:
             f"sudo nvidia-smi -i {','.join(str(gpu.index) for gpu in closed)} -c DEFAULT",
         )
     split = [gpu for gpu in s.local.gpus if gpu.mig_uuids is not None]
-    if split and s.arguments.ranks > 1:
+    if split and min(s.arguments.ranks, s.arguments.local_ranks) > 1:
         yield Finding(
             "mig-group",
             "warning",
             f"MIG is on for {named(split)}. Instances have no peer access, and a process may see only one.",
-            "Serve on one instance with --tensor-parallel-size 1, or turn MIG off: "
+            f"Serve on one instance with {s.arguments.flags_to_use_only(1)}, or turn MIG off: "
             f"sudo nvidia-smi -i {','.join(dict.fromkeys(str(gpu.index) for gpu in split))} -mig 0",
         )
 
@@ -65,7 +65,7 @@ def unlike(s: Situation) -> Iterator[Finding]:
     like = max(_kinds([gpu for gpu in s.machine.gpus if _runs(gpu)] or list(gpus)).values(), key=len)
     fix = f"Use like GPUs: {gpu_list(like)}"
     if len(like) < s.arguments.local_ranks:
-        fix += f" with --tensor-parallel-size {len(like)}"
+        fix += f" with {s.arguments.flags_to_use_only(len(like))}"
     yield Finding("unlike-gpus", "warning", f"The GPUs differ: {_described(list(gpus))}. {effect}", fix)
 
 

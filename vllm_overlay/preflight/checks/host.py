@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from vllm_overlay.preflight.finding import Finding, error_if
 from vllm_overlay.preflight.situation import Situation
@@ -51,7 +52,7 @@ def wsl(s: Situation) -> Iterator[Finding]:
             "wsl-multi-gpu",
             "warning",
             "This is WSL2, where groups of several GPUs are reported to fail.",
-            "Run on native Linux, or on one GPU: --tensor-parallel-size 1",
+            f"Run on native Linux, or on one GPU: {replace(s.arguments, nnodes=1).flags_to_use_only(1)}",
         )
 
 

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from vllm_overlay.machine.driver_options import forcing_dwords
 from vllm_overlay.machine.model import Gpu, Machine, is_nvlink
+from vllm_overlay.plan.world import pairs_to_probe
 from vllm_overlay.preflight.finding import Finding
 from vllm_overlay.preflight.situation import Situation
 from vllm_overlay.preflight.wording import assignment, listed, named
@@ -16,7 +17,7 @@ _MULTICAST_SWITCHES = (
     "VLLM_ALLREDUCE_USE_FLASHINFER",
     "VLLM_USE_NCCL_SYMM_MEM",
 )
-_HANDLED = "Nothing to do: the plan keeps vLLM out of other GPUs' memory."
+_HANDLED = "Nothing to do: the plan keeps vLLM's own kernels out of other GPUs' memory."
 
 
 def peer_access(s: Situation) -> Iterator[Finding]:
@@ -26,7 +27,7 @@ def peer_access(s: Situation) -> Iterator[Finding]:
             "info",
             f"The driver refuses peer access for pairs among {named(apart)}. "
             "Their traffic goes through host memory.",
-            "--disable-custom-all-reduce" if _maps_peers(s) else _HANDLED,
+            _HANDLED,
         )
 
 
@@ -51,7 +52,19 @@ def unproved(s: Situation) -> Iterator[Finding]:
         risk = "An IOMMU or ACS can break it, and the first all-reduce then hangs."
     claims, hedge = "claims" if s.machine.p2p else "may claim", "" if s.machine.links else "perhaps "
     doubtful = bool(types or s.machine.host.virtual_machine)
-    fix = "Start-up keeps NCCL and our kernels off it unless a probe proves it."
+    level = s.environ.get("NCCL_P2P_LEVEL", "")[:200]
+    if s.arguments.enable_elastic_ep:
+        fix = "With --enable-elastic-ep nothing probes it. To keep NCCL off it: NCCL_P2P_LEVEL=NVL"
+    elif pairs_to_probe(s.local, s.request, level):
+        fix = "Start-up keeps NCCL and our kernels off it unless a probe proves it."
+    elif level:
+        doubtful = True
+        fix = (
+            f"Start-up does not probe this driver, and obeys {assignment('NCCL_P2P_LEVEL', level)}. "
+            "To keep NCCL off it: NCCL_P2P_LEVEL=NVL"
+        )
+    else:
+        fix = "Start-up keeps NCCL and our kernels off it, with no probe."
     yield Finding(
         "p2p-unproved",
         "warning" if doubtful else "info",
@@ -71,7 +84,9 @@ def patched_driver(s: Situation) -> Iterator[Finding]:
         sign = "GeForce cards claim peer access without NVLink, which takes a patched driver."
     if s.settings.allreduce == "peer":
         fix = "You asked for peer access all the same. To avoid it: unset VLLM_OVERLAY_ALLREDUCE"
-    elif s.groups and not _maps_peers(s):
+    elif not s.groups:
+        fix = "Without NVSwitch the plan avoids that path. With stock vLLM: --disable-custom-all-reduce"
+    elif not _maps_peers(s):
         fix = "The plan avoids that path, and NCCL does too unless you set NCCL_P2P_LEVEL."
     else:
         fix = "--disable-custom-all-reduce"
@@ -118,7 +133,10 @@ def islands(s: Situation) -> Iterator[Finding]:
             continue
         drawn = " ".join(str([group.gpus[at].index for at in island]) for island in found)
         shape = f"its islands are {drawn}" if len(found) > 1 else "some are joined only through others"
-        fix = "--disable-custom-all-reduce" if s.plan_for(group).peer_memory else _HANDLED
+        plan = s.plan_for(group)
+        fix = "--disable-custom-all-reduce" if plan.peer_memory else _HANDLED
+        if plan.peer_islands:
+            fix += " Our all-reduce uses NVLink within each island."
         width = len(found[0])
         in_order = [at for island in found for at in island] == list(range(len(group.gpus)))
         if len(found) > 1 and in_order and all(len(island) == width for island in found):

@@ -48,8 +48,21 @@ def shapes(s: Situation) -> Iterator[Finding]:
             "info",
             f"There is no --max-model-len, so the model's own {model.context:,} tokens apply. "
             "If the KV cache cannot hold them, the server shortens the context and warns.",
-            f"See how many fit: vllm-overlay fit {shlex.quote(source)} -tp {arguments.tensor_parallel_size}",
+            f"See how many fit, adding your other flags: {_fit_command(s, source)}",
         )
+
+
+def _fit_command(s: Situation, source: str) -> str:
+    given = s.arguments
+    sizes = {
+        "tp": given.tensor_parallel_size,
+        "pp": given.pipeline_parallel_size,
+        "dp": given.data_parallel_size,
+    }
+    flags = [f"-{name} {size}" for name, size in sizes.items() if size > 1]
+    return " ".join(
+        ["vllm-overlay fit", shlex.quote(source), *flags, *["-ep"] * given.enable_expert_parallel]
+    )
 
 
 def _tensor_split(s: Situation, model: Shapes, sure: bool) -> Iterator[Finding]:
