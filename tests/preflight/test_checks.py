@@ -476,6 +476,23 @@ def test_model_shapes(tmp_path, config, flags, environ, severity, words):
     assert words in str(finding)
 
 
+@pytest.mark.parametrize(
+    ("machine", "version", "method", "warns"),
+    [
+        (HGX, "580.178.04", "auto-round", True),
+        (HGX, "595.71.05", "auto-round", False),
+        (HGX, "580.178.04", "fp8", False),
+        (PCIE, "580.178.04", "gptq", False),
+    ],
+)
+def test_marlin_on_a_driver_older_than_its_ptx(tmp_path, machine, version, method, warns):
+    (tmp_path / "config.json").write_text(
+        json.dumps(LLAMA | {"quantization_config": {"quant_method": method}})
+    )
+    found = findings(driver(machine, version), str(tmp_path), starting=True)
+    assert ("driver-too-old-for-marlin" in found) == warns
+
+
 def test_an_unknown_flag_does_not_stop_a_start_or_show_its_value():
     finding = findings(HGX, "m --apikey=hunter2 --apikey hunter2", starting=True)["flag-unknown"]
     assert finding.severity == "warning"
@@ -520,6 +537,12 @@ def test_the_docs_are_current():
 
 
 def test_each_rule_of_the_catalogue_has_a_case():
-    elsewhere = {"model-does-not-split", "context-unchecked", "facts-unknown", "check-failed"}
+    elsewhere = {
+        "driver-too-old-for-marlin",
+        "model-does-not-split",
+        "context-unchecked",
+        "facts-unknown",
+        "check-failed",
+    }
     ours = {name for title, kinds in catalogue.SECTIONS.items() if "Fit" not in title for name in kinds}
     assert ours - elsewhere == CASES.keys()

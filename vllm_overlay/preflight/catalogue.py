@@ -22,6 +22,11 @@ SECTIONS: dict[str, dict[str, Kind]] = {
             "The driver predates the CUDA that vLLM is built for; CUDA 13 needs R580. "
             "A warning where forward compatibility is on and could not be tried.",
         ),
+        "driver-too-old-for-marlin": Kind(
+            "warning",
+            "A quantised model on Hopper or later, with a driver before R595. vLLM ships Marlin for those "
+            "GPUs as PTX that such a driver cannot load.",
+        ),
         "libcuda-mismatch": Kind(
             "error, warning",
             "The `libcuda` that would be loaded does not go with the kernel module (CUDA errors 803 and "

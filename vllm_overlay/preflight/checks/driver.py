@@ -1,6 +1,7 @@
 """Whether CUDA will start at all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from vllm_overlay.machine.libcuda import compatibility_enabled
 from vllm_overlay.preflight.finding import Finding, error_if
@@ -11,6 +12,9 @@ _OLDEST_DRIVER = {12: 525, 13: 580}
 """By CUDA's major version; a later minor version runs on the same drivers."""
 _FORWARD_COMPATIBLE = (535, 570)
 """The branches that the official image's compatibility libraries accept."""
+_WHEELS_DRIVER = 595
+"""That of CUDA 13.2, which built vLLM's wheel. An older one runs its machine code, but not its PTX."""
+_MARLIN_FORMATS = ("gptq", "awq", "auto-round", "compressed-tensors")
 # CUDA_ERROR_STUB_LIBRARY, _SYSTEM_DRIVER_MISMATCH and _COMPAT_NOT_SUPPORTED_ON_DEVICE
 _WRONG_LIBRARY = (34, 803, 804)
 _SYSTEM_NOT_READY = 802
@@ -66,6 +70,29 @@ def age(s: Situation) -> Iterator[Finding]:
         + (" Forward compatibility is on, but is meant for data-centre GPUs on R535 or R570." * enabled),
         fix,
     )
+
+
+def cannot_load_marlin(s: Situation) -> bool:
+    """The wheel's machine code for Marlin's repacking and experts ends at compute capability 8."""
+    library = s.machine.libcuda
+    branch = _branch(library.version if library else s.machine.driver_version)
+    newer_gpus = any((gpu.compute_capability or (0, 0)) >= (9, 0) for gpu in s.local.gpus)
+    return (
+        newer_gpus and _OLDEST_DRIVER[13] <= branch < _WHEELS_DRIVER and not compatibility_enabled(s.environ)
+    )
+
+
+def marlin(s: Situation, config: Mapping[str, Any]) -> Iterator[Finding]:
+    quantisation = config.get("quantization_config")
+    method = quantisation.get("quant_method") if isinstance(quantisation, dict) else None
+    if method in _MARLIN_FORMATS and cannot_load_marlin(s):
+        yield Finding(
+            "driver-too-old-for-marlin",
+            "warning",
+            f"vLLM may take its Marlin kernels for these {method} weights. On this GPU they need the "
+            f"driver to compile CUDA 13.2's PTX, which {s.machine.driver_version} cannot.",
+            f'If the load fails with "an unsupported toolchain", install driver R{_WHEELS_DRIVER} or newer.',
+        )
 
 
 def library_version(s: Situation) -> Iterator[Finding]:

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from vllm_overlay.preflight.checks import driver
 from vllm_overlay.preflight.finding import Finding, error_if
 from vllm_overlay.preflight.model_config import Unreachable, read_config
 from vllm_overlay.preflight.shapes import Layout, Shapes
@@ -24,7 +25,7 @@ def shapes(s: Situation) -> Iterator[Finding]:
     redirected = s.environ.get("VLLM_MODEL_REDIRECT_PATH") or re.fullmatch(
         "1|true", s.environ.get("VLLM_USE_MODELSCOPE", "").strip().lower()
     )
-    if not source or redirected or (s.starting and arguments.world == 1):
+    if not source or redirected or (s.starting and arguments.world == 1 and not driver.cannot_load_marlin(s)):
         return
     try:
         config = read_config(source, arguments.revision, _SECONDS_AT_START if s.starting else _SECONDS)
@@ -38,6 +39,7 @@ def shapes(s: Situation) -> Iterator[Finding]:
         return
     if config is None or "speculators_config" in config:  # That is the draft's, and names the real model.
         return
+    yield from driver.marlin(s, config)
     overrides = _overrides(arguments.hf_overrides)
     model = Shapes.of(config, overrides or {})
     for check in (_tensor_split, _pipeline_split, _other_splits):
