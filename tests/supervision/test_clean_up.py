@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import socket
 import subprocess
 import sys
 import uuid
@@ -12,7 +13,7 @@ import psutil
 import pytest
 
 from tests.supervision.rig import environment_with, is_alive, wait_for
-from vllm_overlay.supervision.files import SHM, remove_abandoned
+from vllm_overlay.supervision.files import SHM, Files, remove_abandoned
 
 FRONT_END = """
 import mmap, socket, subprocess, sys, time
@@ -112,3 +113,14 @@ def test_a_damaged_ledger_removes_nothing(tmp_path):
     ledger.write_bytes(b'\xff\n7\n["%s", [0, 0]]\n["/dev/sh' % bytes(kept))
     remove_abandoned(tmp_path)
     assert list(Path(tmp_path).iterdir()) == [kept]
+
+
+def test_a_file_that_took_a_sockets_path_stays(tmp_path):
+    files, path = Files(since=0, shm=tmp_path), tmp_path / "s"
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(path))
+        path.unlink()
+        path.write_text("the user's")
+        files.survey([os.getpid()])
+    files.remove(os.getpid())
+    assert path.read_text() == "the user's"

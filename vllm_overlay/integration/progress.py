@@ -97,7 +97,7 @@ def awaiting_requests() -> Iterator[None]:
 
 
 def utility(name: str = "") -> AbstractContextManager[None]:
-    return nullcontext() if name in PROBES else _pulse.errand()
+    return nullcontext() if name in PROBES else _pulse.errand(open_ended=name == "collective_rpc")
 
 
 @contextmanager

@@ -37,6 +37,8 @@ class Record:
     has_peers: bool = False
 
     phase: Phase = "errand"
+    open_ended: bool = False
+    """The errand is a client's call, whose collectives may wait for an outsider such as a trainer."""
     serving: bool = False
     beats: int = 0
     calls: int = 0

@@ -43,7 +43,8 @@ class Files:
 
     def survey(self, pids: Iterable[int], *, thorough: bool = False) -> None:
         now = time.monotonic()
-        present = _sockets() | _segments(self._shm)
+        segments = _segments(self._shm)
+        present = _sockets() | segments
         self._first_seen = {path: self._first_seen.get(path, now) for path in present}
         doubtful = [
             path
@@ -54,7 +55,9 @@ class Files:
         for path in doubtful:
             with contextlib.suppress(OSError):
                 status = os.lstat(path)
-                if present[path] & held and status.st_ctime >= self._since:
+                # Linux lists a socket under its first path, even once another file has taken that.
+                is_listed_file = path in segments or stat.S_ISSOCK(status.st_mode)
+                if is_listed_file and present[path] & held and status.st_ctime >= self._since:
                     self._ours[path] = _identity(status)
                     self._note(path)
 

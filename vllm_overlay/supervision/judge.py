@@ -27,8 +27,7 @@ class Verdict:
 def first_death(records: list[Record]) -> Verdict | None:
     """A process that died without a word outranks those that had time to complain of it."""
     for record in records:
-        found = procfs.process(record.pid, record.born)
-        if record.ended_at is None and (not found or found.dying):
+        if record.ended_at is None and procfs.has_died(record.pid):
             return Verdict(f"{_who(record)} died: it crashed, or was killed (for lack of memory, perhaps).")
     ended = [record for record in records if record.ended_at is not None]
     if not ended:
@@ -82,7 +81,8 @@ class Judge:
             # Data-parallel engines step together, and one of them may be off on an errand.
             due, limit = all(record.engine == engine for record in on_errand), self._timeout
         else:
-            due = not on_errand and any(record.phase == "collective" for record in group)
+            excused = on_errand or any(record.open_ended for record in group)
+            due = not excused and any(record.phase == "collective" for record in group)
             limit = max(self._timeout, LEAST_ERRAND_SECONDS)
         if any(record.compiling for record in everyone):
             limit = max(limit, LEAST_COMPILE_WAIT_SECONDS)

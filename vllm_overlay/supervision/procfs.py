@@ -49,6 +49,21 @@ def process(pid: int, born: int | None = None) -> Process | None:
     )
 
 
+def has_died(pid: int) -> bool:
+    """For a caller that asks often, so that the pid cannot have been used again.
+
+    It does not go by birth, which a restore from a process checkpoint changes.
+    """
+    if found := process(pid):
+        return found.dying
+    # Reading also fails when the caller is out of file descriptors. This needs none.
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return False
+
+
 def ticks() -> int:
     """Now, on the clock of `Process.born`, and never later than the birth of a process yet to start."""
     return int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")) - 1

@@ -36,15 +36,17 @@ class Pulse:
         self.calls += 1
 
     @contextmanager
-    def errand(self) -> Iterator[None]:
+    def errand(self, *, open_ended: bool = False) -> Iterator[None]:
         before, self.phase = self.phase, "errand"
         self.calls += 1
         # Said at once, because an errand may keep the interpreter lock for long.
-        self._publish(phase="errand")
+        self._publish(phase="errand", open_ended=open_ended)
         try:
             yield
         finally:
             self.phase = before
+            if open_ended:
+                self._publish(open_ended=False)
 
     def end(self, how: str, *, timed_out: bool = False) -> None:
         """The first word counts: whatever follows it is a consequence."""

@@ -85,7 +85,9 @@ class Supervisor:
             if self._death and now >= self._settled_at:
                 self._fail(self._death)
             elif not self._death and not self._closed:
-                self._fail(self._judge.stall(self._watched(), elapsed))
+                # A busy front end can run out of file descriptors for a while.
+                with contextlib.suppress(OSError):
+                    self._fail(self._judge.stall(self._watched(), elapsed))
         if now >= self._kill_at:
             self._kill_at = math.inf
             for record in self._watched():

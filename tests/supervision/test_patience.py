@@ -1,0 +1,73 @@
+"""Healthy servers that could be taken for dead or stalled."""
+
+import subprocess
+import sys
+
+import pytest
+
+from tests.supervision.rig import environment_with
+from vllm_overlay.integration import progress
+from vllm_overlay.supervision.board import Board, Record
+from vllm_overlay.supervision.judge import LEAST_ERRAND_SECONDS, Judge, first_death
+from vllm_overlay.supervision.pulse import Pulse
+
+OUT_OF_DESCRIPTORS = """
+import contextlib, os, resource, subprocess, time
+from vllm_overlay.supervision import board, procfs
+from vllm_overlay.supervision.supervisor import Supervisor
+
+supervisor = Supervisor(8, stop_seconds=5)
+helper = subprocess.Popen(["sleep", "600"])
+supervisor.watch("The helper", helper.pid)
+# A slow step, which sends the judge looking for a compiler.
+slow = board.Board(board.current().address)
+slow.publish(name="Rank 0", phase="step")
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+connections = []
+for _ in range(40):
+    with contextlib.suppress(OSError):
+        while True:
+            connections.append(os.open(os.devnull, os.O_RDONLY))
+    time.sleep(0.1)
+slow.publish(name="")
+for each in connections:
+    os.close(each)
+assert not board.current().verdict()
+
+helper.kill()
+deadline = time.monotonic() + 20
+while not board.current().verdict():
+    assert time.monotonic() < deadline
+    time.sleep(0.1)
+supervisor.exit(0)
+"""
+
+
+def test_a_front_end_out_of_descriptors_kills_nobody_and_watches_on():
+    command = [sys.executable, "-c", OUT_OF_DESCRIPTORS]
+    result = subprocess.run(
+        command, env=environment_with({}), capture_output=True, text=True, timeout=60, check=False
+    )
+    assert "Traceback" not in result.stderr
+    assert result.stderr.splitlines()[-1].startswith("vllm-overlay: The helper (")
+
+
+def test_a_process_restored_from_a_checkpoint_has_not_died():
+    mine = Board().mine
+    assert first_death([Record(mine.pid, mine.born - 1000, "Rank 0")]) is None
+
+
+@pytest.mark.parametrize(("call", "is_timed"), [("collective_rpc", False), ("wake_up", True)])
+def test_a_clients_call_may_wait_for_a_trainer(monkeypatch, call, is_timed):
+    board, pulse = Board(), Pulse()
+    monkeypatch.setattr(pulse, "_board", board)
+    monkeypatch.setattr(progress, "_pulse", pulse)
+    rank = Record(board.mine.pid, board.mine.born, "Rank 0", is_rank=True, phase="collective")
+
+    def stalls():
+        judge = Judge(20)
+        return any(judge.stall([*board.read(), rank], LEAST_ERRAND_SECONDS) for _ in range(3))
+
+    with progress.utility(call):
+        assert stalls() == is_timed
+    assert stalls()
