@@ -3,14 +3,15 @@
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 
+import pytest
 import torch
 from vllm.distributed import get_tp_group
-from vllm.model_executor.models.vision import run_dp_sharded_vision_model
 from vllm.v1.outputs import EMPTY_MODEL_RUNNER_OUTPUT
 
-from tests.requests import rig
+from tests.requests import rig, shared_out
 from tests.requests.rig import encode, item, model_state
 from vllm_overlay.integration.encoder import ranks, report
 
@@ -43,23 +44,23 @@ def test_all_ranks_adopt_one_ranks_faults(tmp_path):
     assert on_ranks(tmp_path, _faults_of_one_rank, tensor=2) == [(faults, ["item-10", "item-40"])] * 2
 
 
-def _items_shared_out(_):
+def _items_shared_out(share_out, _):
     class Sharded(rig.Encoder):
         def embed_multimodal(self, orders):
-            return run_dp_sharded_vision_model(orders, self.tower)
+            return share_out(orders, self.tower)
 
         def tower(self, orders):
-            return torch.stack(
-                [self.encode(*each) if each[0] else rig.rows_of(0, 4) for each in orders.tolist()]
-            )
+            return [self.encode(*each) if each[0] else rig.rows_of(0, 4) for each in orders.tolist()]
 
+    ranks.DEADLINE = timedelta(seconds=20)
     return _outcome(model_state(encoder=Sharded()), item(10), item(20, rows=rig.RAISE))
 
 
-def test_a_bad_item_of_a_data_parallel_encoder_leaves_no_rank_in_the_gather(tmp_path):
+@pytest.mark.parametrize("share_out", shared_out.WAYS)
+def test_a_bad_item_of_a_data_parallel_encoder_leaves_no_rank_in_the_gather(tmp_path, share_out):
     faults = {"item-20": "returned 0 rows, as it raised ValueError: no patches"}
 
-    assert on_ranks(tmp_path, _items_shared_out, tensor=2) == [(faults, ["item-10"])] * 2
+    assert on_ranks(tmp_path, partial(_items_shared_out, share_out), tensor=2) == [(faults, ["item-10"])] * 2
 
 
 def _one_rank_leaves_a_collective_out(rank):
