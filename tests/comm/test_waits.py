@@ -42,3 +42,9 @@ def test_a_rank_that_was_itself_waiting_is_not_blamed():
     words = Control()
     words.faults[0][1] = words.faults[1][3] = words.faults[2][0] = Fault.LATE
     assert diagnose(words, names=[4, 5, 6, 7]).rank == 7
+
+
+def test_a_rank_that_left_after_giving_up_is_not_blamed():
+    words = Control()
+    words.faults[0][2], words.faults[2][0] = Fault.LATE, Fault.GONE
+    assert str(diagnose(words, names=range(3))).startswith("Rank 2 did not answer within")

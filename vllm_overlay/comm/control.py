@@ -93,7 +93,8 @@ def diagnose(words: layout.Control, names: Sequence[int]) -> CommunicationError:
     ranks = range(len(names))
     faults = [(words.faults[waiter][peer], waiter, peer) for waiter in ranks for peer in ranks]
     for fault, _, peer in faults:
-        if fault == Fault.GONE:
+        # A rank that gave up and then left is not the cause.
+        if fault == Fault.GONE and not any(words.faults[peer]):
             return CommunicationTimeout(
                 names[peer], f"Rank {names[peer]} did not answer: its process has ended."
             )
