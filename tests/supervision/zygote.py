@@ -52,11 +52,19 @@ class Zygote:
         self._process.communicate(timeout=60)
 
 
+def _ended_process():
+    import psutil
+
+    with subprocess.Popen(["true"]) as child:
+        return psutil.Process(child.pid)
+
+
 def _become_server(arguments, environment, log_path):
     from multiprocessing import resource_tracker
 
     from vllm import envs
     from vllm.entrypoints.cli.main import main
+    from vllm.entrypoints.launchers import launcher
 
     os.setsid()
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -67,6 +75,9 @@ def _become_server(arguments, environment, log_path):
     envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
     front_end = os.getpid()
     os.register_at_fork(before=lambda: os.getpid() == front_end and resource_tracker.ensure_running())
+    # A forked engine holds the port too, and now and then ends just after vLLM has found it.
+    ended = _ended_process()
+    launcher.find_process_using_port = lambda _: ended
     sys.argv = ["vllm", "serve", *arguments]
     main()
 
