@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_overlay.bench import fleet
-from vllm_overlay.bench.fleet import Member, nccl_transports
+from vllm_overlay.bench.fleet import Member
 
-__all__ = ["Member", "nccl_transports", "start"]
+__all__ = ["Member", "start"]
 
 
 def start(members, folder):

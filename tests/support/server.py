@@ -12,9 +12,9 @@ import re
 import sys
 
 from vllm_overlay.bench import server as plain
-from vllm_overlay.bench.server import START_SECONDS, VLLM, Reply, free_port
+from vllm_overlay.bench.server import START_SECONDS, VLLM, free_port
 
-__all__ = ["START_SECONDS", "VLLM", "Reply", "free_port"]
+__all__ = ["VLLM", "free_port"]
 
 OVERLAY = (sys.executable, "-m", "vllm_overlay", "serve")
 

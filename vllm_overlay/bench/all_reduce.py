@@ -4,7 +4,6 @@ import datetime
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -102,9 +101,11 @@ def _rank(sizes: Sequence[int], gpus: int, island_size: int | None, group: dist.
         # A server has used NCCL once before our start-up begins.
         rival.routes()["all_reduce"](*torch.zeros(2, 8, device=device))
         model = Model(qk_widths=(_Q // ranks, _K // ranks) if _K % ranks == 0 else None)
-        islands = [range(ranks)[first:][:island_size] for first in range(0, ranks, island_size or 1)]
-        options = Options(device, list(range(ranks)), _DEADLINE, model, rival.routes(), remembers=False)
-        options = replace(options, islands=islands if island_size else ())
+        names = list(range(ranks))
+        islands = (
+            [range(ranks)[first:][:island_size] for first in names[::island_size]] if island_size else ()
+        )
+        options = Options(device, names, _DEADLINE, model, rival.routes(), islands=islands, remembers=False)
         path = vote.set_up("the host all-reduce", partial(tune, options))
         measured = path and vote.set_up("a benchmark", partial(_measure, path, options, sizes))
         if not measured:

@@ -1,4 +1,4 @@
-"""The little that the collectives need of torch.cuda: a GPU's size, streams and graphs."""
+"""The little that the collectives need of CUDA: a GPU's size, streams and graphs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -6,6 +6,9 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from cuda.bindings import runtime
+
+from vllm_overlay.kernels.status import checked
 
 
 def architecture(device: torch.device) -> int:
@@ -15,6 +18,12 @@ def architecture(device: torch.device) -> int:
 
 def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+def bus_id() -> bytes:
+    """The current GPU's PCI address, as CUDA spells it."""
+    padded: bytes = checked(runtime.cudaDeviceGetPCIBusId, 32, checked(runtime.cudaGetDevice))
+    return padded.split(b"\0")[0]
 
 
 def identity(device: torch.device) -> tuple[object, ...]:

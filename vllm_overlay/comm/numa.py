@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cuda.bindings import runtime
-
-from vllm_overlay.kernels.status import checked
+from vllm_overlay.comm import device as gpu
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
@@ -16,7 +14,7 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 def near_the_gpu() -> Iterator[None]:
     """Moves the calling thread alone, and only among the CPUs that it may use. Docker forbids mbind."""
     allowed = os.sched_getaffinity(0)
-    bus_id = checked(runtime.cudaDeviceGetPCIBusId, 32, checked(runtime.cudaGetDevice)).split(b"\0")[0]
+    bus_id = gpu.bus_id()
     with suppress(OSError, ValueError):
         mask = int((_PCI_DEVICES / bus_id.decode().lower() / "local_cpus").read_text().replace(",", ""), 16)
         os.sched_setaffinity(0, {cpu for cpu in allowed if mask >> cpu & 1} or allowed)

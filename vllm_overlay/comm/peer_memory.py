@@ -5,6 +5,7 @@ from collections.abc import Container
 
 from cuda.bindings import runtime
 
+from vllm_overlay.comm.device import bus_id
 from vllm_overlay.comm.vote import SetUp
 from vllm_overlay.kernels.status import checked
 
@@ -37,8 +38,7 @@ def share_peer_memory(set_up: SetUp, content: bytes, island: Container[int] | No
 def _require_peer_access(set_up: SetUp, peers: list[int]) -> None:
     with set_up.step("reach its peers' GPUs"):
         device = checked(runtime.cudaGetDevice)
-        bus_id = checked(runtime.cudaDeviceGetPCIBusId, 32, device).split(b"\0")[0]
-        bus_ids = set_up.gather(bus_id)
+        bus_ids = set_up.gather(bus_id())
         for rank in peers:
             # A GPU that is hidden from this process cannot be asked about; opening its memory will tell.
             hidden, peer = runtime.cudaDeviceGetByPCIBusId(bus_ids[rank])

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from vllm_overlay.kernels import sealed
 from vllm_overlay.machine.model import Machine
 from vllm_overlay.plan.peers import Pair
 from vllm_overlay.settings import cache_folder
@@ -24,12 +25,14 @@ def probe(machine: Machine, pairs: Sequence[Pair]) -> dict[Pair, str]:
     uuids = sorted({str(machine.gpus[at].uuid) for pair in pairs for at in pair})
     words = {pair: ",".join(str(uuids.index(str(machine.gpus[at].uuid))) for at in pair) for pair in pairs}
     asked, path = sorted(set(words.values())), _cache_path(machine, uuids)
-    outcomes = _read(path)
+    stored = sealed.read(path) if path else None
+    outcomes: dict[str, str] = json.loads(stored) if stored else {}
     if not outcomes.keys() >= set(asked):
         outcomes, began = _run(uuids, asked)
         # What kept it from beginning, such as a full GPU, may be gone by the next start.
-        if began:
-            _write(path, outcomes)
+        if began and path:
+            with contextlib.suppress(OSError):
+                sealed.write(path, json.dumps(outcomes).encode())
     return {pair: outcomes[word] for pair, word in words.items()}
 
 
@@ -56,19 +59,4 @@ def _cache_path(machine: Machine, uuids: list[str]) -> Path | None:
     if not (machine.host.boot_id and machine.driver_version):
         return None
     key = json.dumps([uuids, machine.driver_version, machine.registry_dwords, machine.host.boot_id])
-    return cache_folder() / "peer-access" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-
-
-def _read(path: Path | None) -> dict[str, str]:
-    """A file that is damaged, or half written by another server, only costs a probe."""
-    with contextlib.suppress(OSError, ValueError):
-        if path and isinstance(outcomes := json.loads(path.read_bytes()), dict):
-            return {word: outcome for word, outcome in outcomes.items() if isinstance(outcome, str)}
-    return {}
-
-
-def _write(path: Path | None, outcomes: dict[str, str]) -> None:
-    with contextlib.suppress(OSError):
-        if path:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(outcomes))
+    return cache_folder() / "peer-access" / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -5,7 +5,8 @@ from ctypes import Structure, c_float, c_int, c_uint32, c_uint64
 from enum import IntEnum
 from typing import Any, ClassVar
 
-MAX_RANKS = 8
+from vllm_overlay.plan.decide import MAX_RANKS as MAX_RANKS
+
 MAX_WARPS = 32
 LANES = 32
 VECTOR_BYTES = 16
