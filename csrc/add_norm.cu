@@ -10,12 +10,12 @@ struct AddNorm {
   Vector* normed;
   Vector* total;           // the sum with the residual added
   int rows, width;         // in Vectors
-  int trips;               // 0 where the input is the sum already
   int gemma;               // scales by 1 + weight, and does not round before it
   float epsilon;
 };
 
-template <class Format>
+// With no trips, the input is the sum already.
+template <class Format, int kTrips>
 __device__ void add_norm(const Group& group, const AddNorm& job) {
   __shared__ Vector parts[kMaxWarps][32], sums[kMaxWarps * 32];
   __shared__ float squares[kMaxWarps];
@@ -29,14 +29,14 @@ __device__ void add_norm(const Group& group, const AddNorm& job) {
     const Vector residual = live && job.residual ? job.residual[start + column] : Vector{};
     const Span input = {job.input + start, bytes}, output = {sums, bytes};
     const Parts own = parts + threadIdx.z * blockDim.y;
-    if (job.trips == 1) one_shot<Format>(group, job.call, Turns::within_block(), own, input, output);
-    if (job.trips == 2) two_shot<Format>(group, job.call, Turns::within_block(), own, input, output);
-    if (job.trips || row != blockIdx.x) __syncthreads();
+    if (kTrips == 1) one_shot<Format>(group, job.call, Turns::within_block(), own, input, output);
+    if (kTrips == 2) two_shot<Format>(group, job.call, Turns::within_block(), own, input, output);
+    if (kTrips || row != blockIdx.x) __syncthreads();
 
     // One multiprocessor runs all these warps, so those with no column keep out of the way.
     Numbers<Format> numbers(Vector{});
     if (warp * 32 < job.width) {
-      if (live) numbers = Numbers<Format>(job.trips ? sums[column] : input.data[column]);
+      if (live) numbers = Numbers<Format>(kTrips ? sums[column] : input.data[column]);
       if (job.residual) numbers.add(residual);
       const float own_squares = sum_over_lanes(numbers.sum_of_squares());
       if (lane == 0) squares[warp] = own_squares;
@@ -56,10 +56,14 @@ __device__ void add_norm(const Group& group, const AddNorm& job) {
   }
 }
 
-#define KERNEL(Format)                                                              \
-  extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, 1)                   \
-      add_norm_##Format(const __grid_constant__ Group group, const AddNorm job) {   \
-    await_predecessor();                                                            \
-    add_norm<Format>(group, job);                                                   \
+#define KERNEL_OF(name, Format, trips)                                            \
+  extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, 1)                 \
+      name##_##Format(const __grid_constant__ Group group, const AddNorm job) {   \
+    begin(group, job);                                                            \
+    add_norm<Format, trips>(group, job);                                          \
   }
+#define KERNEL(Format)                      \
+  KERNEL_OF(add_norm_alone, Format, 0)      \
+  KERNEL_OF(add_norm_one_shot, Format, 1)   \
+  KERNEL_OF(add_norm_two_shot, Format, 2)
 FOR_EACH_FORMAT(KERNEL)

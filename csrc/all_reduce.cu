@@ -34,7 +34,7 @@ __device__ void islands(const Group& group, const AllReduce& job, Parts parts, S
   extern "C" __global__ void __launch_bounds__(32 * kMaxRanks, 4)                               \
       name##_##Format(const __grid_constant__ Group group, const AllReduce job) {               \
     __shared__ Vector parts[kMaxRanks][32];                                                     \
-    await_predecessor();                                                                        \
+    begin(group, job);                                                                          \
     name<Format>(group, __VA_ARGS__, parts, {job.input, job.bytes}, {job.output, job.bytes});   \
   }
 #define KERNEL(Format)                                              \

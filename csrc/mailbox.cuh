@@ -56,6 +56,21 @@ struct Call {
   u32 pause;  // cycles from sending to the first poll: one that comes too early costs a whole trip to the host
 };
 
+// How a kernel that may be launched early begins. Its parameters are in no cache yet, so it asks for all of
+// them at once, before the wait. The nap is only there to keep the compiler from dropping the loads.
+template <class Job>
+__device__ void begin(const Group& group, const Job& job) {
+  constexpr u32 kLineWords = 8, kGroupWords = sizeof group / 4, kJobWords = sizeof job / 4;
+  u32 mixed = blockDim.y ^ gridDim.x ^ u32(u64(group.outboxes[threadIdx.y]) ^ u64(group.inboxes[threadIdx.y]) >> 3);
+#pragma unroll
+  for (u32 word = 0; word < kGroupWords; word += kLineWords) mixed ^= reinterpret_cast<const u32*>(&group)[word];
+#pragma unroll
+  for (u32 word = 0; word < kJobWords + kLineWords - 2; word += kLineWords)
+    mixed ^= reinterpret_cast<const u32*>(&job)[min(word, kJobWords - 2)];  // the last word may be padding
+  if (mixed == 0x9e3779b9) __nanosleep(0);
+  await_predecessor();
+}
+
 // A whole warp makes one Channel and calls it together.
 class Channel {
  public:

@@ -81,7 +81,7 @@ __device__ void qk_norm(const Group& group, const QkNorm& job) {
 #define KERNEL(Format)                                                             \
   extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, 1)                  \
       qk_norm_##Format(const __grid_constant__ Group group, const QkNorm job) {    \
-    await_predecessor();                                                           \
+    begin(group, job);                                                             \
     qk_norm<Format>(group, job);                                                   \
   }
 FOR_EACH_FORMAT(KERNEL)

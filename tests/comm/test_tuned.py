@@ -52,7 +52,7 @@ def test_no_rank_calls_nccl_after_another_has_failed(emulated_gpus):
     assert healthy == failed and set(failed) == {256}
 
 
-HOST_METHODS = {"one-shot", "two-shot", "copy"}
+HOST_METHODS = {"one-shot", "two-shot", "copy", "wide"}
 PEER_METHODS = {"peer one-shot", "peer two-shot"}
 
 

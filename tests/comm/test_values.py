@@ -39,6 +39,20 @@ def test_that_check_catches_a_planted_bug(bug, tmp_path):
         rig.run(values.slot_reuse, 3, 150, 3)
 
 
+def test_the_wide_kernel_reuses_its_slots_safely(rig):
+    rig.run(values.wide_slot_reuse, 3, 60)
+
+
+@pytest.mark.parametrize(
+    "bug",
+    [("kWideSlots = 2", "kWideSlots = 1"), ("    fence_system();  // releases", "//")],
+    ids=["one slot", "no fence"],
+)
+def test_that_check_catches_a_bug_planted_in_the_wide_kernel(bug, tmp_path):
+    with pytest.raises(RankFailed, match="values are wrong"):
+        Rig(emulator.build(tmp_path, ("wide.cu", *bug))).run(values.wide_slot_reuse, 3, 10)
+
+
 @pytest.mark.gpu
 def test_a_rank_can_be_a_cpu_so_nothing_leans_on_a_shared_cache(emulated_gpus):
     replace(emulated_gpus, real_ranks=range(1)).run(values.everything, 2, "host")

@@ -10,7 +10,8 @@ from vllm_overlay.comm import reference
 from vllm_overlay.comm.launcher import FORMATS
 from vllm_overlay.comm.mailboxes import METHODS
 from vllm_overlay.comm.proof import Case
-from vllm_overlay.comm.routes import Model, mailbox_routes, staging_routes
+from vllm_overlay.comm.routes import Model, mailbox_routes, staging_routes, wide_routes
+from vllm_overlay.comm.wide import Wide
 
 
 def draw(seed, ranks, count, dtype):
@@ -129,7 +130,7 @@ def add_norms(rank, mailboxes):
 
 
 def pieces_and_copies(rank, mailboxes):
-    """All-gather, reduce-scatter, the islands' sum and the copy engines: eagerly, and in a graph."""
+    """All-gather, reduce-scatter, the islands' sum and the large routes: eagerly, and in a graph."""
     sizes, chunks = ((2, 5000), (1024,)) if rank.small else ((2, 100_002, 9_000_000), (64 << 10, 4 << 20))
     mail = mailbox_routes(mailboxes)
     routes = [
@@ -138,8 +139,10 @@ def pieces_and_copies(rank, mailboxes):
         for named in mail[collective].items()
     ]
     routes += [("all_reduce", name, route) for name, route in mail["all_reduce"].items() if "islands" in name]
-    copies = staging_routes(rank.staging, chunks)
-    routes += [(collective, *named) for collective, each in copies.items() for named in each.items()]
+    wide = Wide(mailboxes, rank.staging.memory)
+    shapes = [((2,), 160)] if rank.small else [((3,), 1024), ((8, 64), 16 << 10)]
+    for large in (staging_routes(rank.staging, chunks), *(wide_routes(wide, *shape) for shape in shapes)):
+        routes += [(collective, *named) for collective, each in large.items() for named in each.items()]
     generator, delays = torch.Generator().manual_seed(0), random.Random(rank.number)
     with gpu.side_stream(rank.device):
         for number, (route, size) in enumerate((route, size) for route in routes for size in sizes):
@@ -167,6 +170,16 @@ def everything(rank, memory):
 
 def slot_reuse(rank, rounds, deadline):
     graphs_of_mixed_sizes(rank, rank.mailboxes(deadline=deadline), rounds)
+
+
+def wide_slot_reuse(rank, deadline):
+    mailboxes = rank.mailboxes(deadline=deadline)
+    wide = Wide(mailboxes, rank.staging.memory)
+    for seed in range(6):
+        parts = draw(seed, rank.size, 80_000 + 8000 * seed, torch.bfloat16)
+        result = torch.empty_like(parts[0], device=rank.device)
+        wide.all_reduce(parts[rank.number].clone().to(rank.device), result, 1 + seed % 2, 16 << 10)
+        assert_sum(result, parts, seed)
 
 
 def two_streams(rank):

@@ -78,7 +78,11 @@ def through_vllms_helpers(rank, width):
         expected = (
             norm.forward_native(total, residual.clone()) if adds else (norm.forward_native(total), total)
         )
-        before = rank.cuda.launched["add_norm_bfloat16"]
+        before = _norms_launched(rank)
         _assert_close(helper(partial, residual if adds else None, norm), expected)
-        launches.append(rank.cuda.launched["add_norm_bfloat16"] - before)
+        launches.append(_norms_launched(rank) - before)
     return launches
+
+
+def _norms_launched(rank):
+    return sum(count for name, count in rank.cuda.launched.items() if name.startswith("add_norm"))

@@ -18,11 +18,15 @@ CONSTANTS = {
     "kGone": layout.Fault.GONE.value,
     "kOtherCall": layout.Fault.OTHER_CALL.value,
 }
+OWN_CONSTANTS = {
+    "qk_norm": {"kTokensPerMessage": layout.TOKENS_PER_MESSAGE},
+    "wide": {"kWideSlots": layout.WIDE_SLOTS},
+}
 
 
 @pytest.mark.parametrize(("file", "job"), sorted(set(layout.KERNELS.values()), key=str))
 def test_sizes_and_offsets_agree(file, job, tmp_path):
-    facts = CONSTANTS | ({"kTokensPerMessage": layout.TOKENS_PER_MESSAGE} if file == "qk_norm" else {})
+    facts = CONSTANTS | OWN_CONSTANTS.get(file, {})
     for kind in (layout.Control, layout.Group, layout.Call, job):
         facts[f"sizeof({kind.__name__})"] = ctypes.sizeof(kind)
         for name, _ in kind._fields_:

@@ -1,4 +1,4 @@
-"""The benchmark's fleet of GPU servers, with a worker that can be traced, and the logs printed."""
+"""The benchmark's fleet of GPU servers, with the tests' worker, and the logs printed."""
 
 import os
 from dataclasses import replace
@@ -13,7 +13,6 @@ __all__ = ["Member", "start"]
 def start(members, folder):
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     variables = {
-        "VLLM_SERVER_DEV_MODE": "1",
         "PYTHONPATH": paths,
         "VLLM_OVERLAY_CACHE": str(folder / "cache"),
     }

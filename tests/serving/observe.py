@@ -5,6 +5,7 @@ import re
 import statistics
 
 from tests.serving.checkpoints import VOCABULARY
+from vllm_overlay.bench import profile
 
 CASE_1_FLAGS = (
     *("--enable-expert-parallel", "--max-model-len", "auto", "--max-num-batched-tokens", "4096"),
@@ -16,7 +17,6 @@ CASE_1_VARIABLES = {
     "VLLM_MARLIN_USE_ATOMIC_ADD": "1",
     "VLLM_USE_NCCL_SYMM_MEM": "0",
 }
-_TRACED_STEPS = 16
 
 
 def _prompt(length):
@@ -51,14 +51,8 @@ def chat_tokens(server):
 
 def collectives_in_a_decode_step(server):
     """Rank 0's calls of each communication kernel, by torch's profiler."""
-    assert server.post("/collective_rpc", {"method": "start_trace"}).status == 200
-    server.complete(_prompt(1), _TRACED_STEPS)
-    kernels = server.post("/collective_rpc", {"method": "stop_trace"}).json()["results"][0]
-    return {
-        name.split("(")[0]: calls / _TRACED_STEPS
-        for name, (calls, _) in kernels.items()
-        if re.match("one_shot|two_shot|qk_norm|add_norm|all_gather|nccl", name)
-    }
+    kernels = profile.kernels_in_a_step(server)
+    return {name.split("(")[0]: calls for name, (calls, _) in kernels.items() if profile.communicates(name)}
 
 
 def plan_lines(server):

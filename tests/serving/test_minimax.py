@@ -44,11 +44,8 @@ def test_log_probabilities_match_one_gpus(server, servers):
 def test_a_decode_step_runs_our_kernels_and_none_of_nccls(server):
     calls = observe.collectives_in_a_decode_step(server)
     print(calls)
-    assert (calls["add_norm_bfloat16"], calls["qk_norm_bfloat16"], calls["all_gather"]) == (
-        2 * LAYERS,
-        LAYERS,
-        1,
-    )
+    norms = sum(count for name, count in calls.items() if name.startswith("add_norm"))
+    assert (norms, calls["qk_norm_bfloat16"], calls["all_gather"]) == (2 * LAYERS, LAYERS, 1)
     assert not [name for name in calls if "nccl" in name]
 
 

@@ -1,6 +1,4 @@
-"""The benchmark's worker, with torch's profiler."""
-
-from collections import defaultdict
+"""The benchmark's worker, which also starts int4 models on an older driver."""
 
 import torch
 from cuda.bindings import runtime
@@ -17,17 +15,3 @@ class Worker(bench_worker.Worker):
         if runtime.cudaDriverGetVersion()[1] < _WHEELS_CUDA and torch.cuda.get_device_capability() == (9, 0):
             marlin_utils.check_moe_marlin_supports_layer = lambda *_, **__: False
         return super().load_model(*arguments, **options)
-
-    def start_trace(self):
-        self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        self._trace.start()
-
-    def stop_trace(self):
-        """Each kernel's calls, and their microseconds in all."""
-        torch.cuda.synchronize()
-        self._trace.stop()
-        kernels = defaultdict(list)
-        for event in self._trace.events():
-            if event.device_type == torch.autograd.DeviceType.CUDA:
-                kernels[event.name].append(event.device_time)
-        return {name: [len(times), sum(times)] for name, times in kernels.items()}

@@ -122,7 +122,8 @@ def _measure(path: TunedPath, options: Options, sizes: Sequence[int], set_up: Se
             "plan": {collective: str(table) for collective, table in path.tables.items()},
             "start_up_seconds": round(path.seconds_to_start, 2),
             "host_bytes_per_rank": inbox_bytes(set_up.size) + STAGING_BYTES,
-            "trip_us": limits.trip_microseconds(set_up, path.mailboxes, PAUSES[:4]),
+            "trip_us": limits.trip_microseconds(set_up, path.mailboxes, PAUSES[:5]),
+            "norm_us": limits.norm_microseconds(set_up, path.mailboxes, options.model),
             "gigabytes_a_second": limits.gigabytes_a_second(set_up, options.device),
         }
         others = rows.other_rows(set_up, path, options) + rows.lamport_rows(set_up, path, options)

@@ -30,6 +30,8 @@ _VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",
     "OMP_NUM_THREADS": "1",
+    # For /collective_rpc, which reaches the worker's profiler.
+    "VLLM_SERVER_DEV_MODE": "1",
     # The preflight would count the GPUs.
     "VLLM_OVERLAY_PREFLIGHT": "off",
     # Stock vLLM would meet in its peers' memory by these.

@@ -1,10 +1,11 @@
-"""What the link allows: the time of one trip through host memory, and the bandwidth."""
+"""What the machine allows: one trip through host memory, a norm by itself, and the bandwidth."""
 
 from functools import partial
 
 import torch
 
 from vllm_overlay.comm.mailboxes import Mailboxes
+from vllm_overlay.comm.routes import Model
 from vllm_overlay.comm.timing import time_calls
 from vllm_overlay.comm.vote import SetUp
 from vllm_overlay.kernels.layout import PAYLOAD, VECTOR_BYTES
@@ -22,6 +23,12 @@ def trip_microseconds(set_up: SetUp, mailboxes: Mailboxes, pauses: tuple[int, ..
         return round(min(time_calls(set_up, calls, 1, 5).values()) / _TRIPS, 2)
     finally:
         mailboxes.most_blocks = most
+
+
+def norm_microseconds(set_up: SetUp, mailboxes: Mailboxes, model: Model) -> float:
+    """One token's add and norm with no trip, launch included."""
+    operands = model.operands("add_norm", 1, set_up.size, mailboxes.device)
+    return round(time_calls(set_up, {"norm": partial(mailboxes.add_norm, 0, *operands)}, 100, 5)["norm"], 2)
 
 
 def gigabytes_a_second(set_up: SetUp, device: torch.device) -> dict[str, float]:

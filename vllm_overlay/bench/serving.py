@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from vllm_overlay.bench import fleet
+from vllm_overlay.bench import fleet, profile
 from vllm_overlay.bench.all_reduce import choose_rank_counts, describe_run
 from vllm_overlay.bench.server import Server, ServerFailed
 
@@ -48,15 +48,20 @@ def benchmark(
                     sides = {side: servers[_name(ranks, eager, side)] for side in _SIDES}
                     for requests in _REQUESTS[:1] if eager else _REQUESTS:
                         row = _row(ranks, requests, sides)
-                        progress(", ".join(f"{key} {value}" for key, value in row.items()))
+                        progress(_in_words(row))
                         report["eager_rows" if eager else "rows"].append(row)
                     if not eager:
                         report["groups"].append(_group(folder, ranks, sides))
+                        progress(_in_words(report["groups"][-1]))
     return report
 
 
 def _name(ranks: int, eager: bool, side: str) -> str:
     return f"tp{ranks}{'-eager' if eager else ''}-{side}"
+
+
+def _in_words(facts: dict[str, Any]) -> str:
+    return ", ".join(f"{key} {value}" for key, value in facts.items())
 
 
 def _save_config(folder: Path, layers: int) -> None:
@@ -106,6 +111,7 @@ def _group(folder: Path, ranks: int, sides: dict[str, Server]) -> dict[str, Any]
         "plan": plan and plan[1],
         "nccl_transports": fleet.nccl_transports(folder, _name(ranks, False, "stock")),
         **{f"{side}_first_token_s": round(_seconds(s, 1, _LONG_PROMPT, 1), 4) for side, s in sides.items()},
+        **{f"{side}_step_ms": profile.step_milliseconds(server) for side, server in sides.items()},
     }
 
 

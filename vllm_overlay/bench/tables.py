@@ -59,6 +59,10 @@ def show_serving(report: dict[str, Any]) -> None:
         where = "sharing a GPU" if group["shared_gpu"] else "on a GPU each"
         waits = f"{group['overlay_first_token_s']} s, and stock's {group['stock_first_token_s']} s"
         console.print(f"{group['ranks']} ranks {where}: a long prompt's first token took {waits}.")
+        for side, whose in (("overlay", "Our"), ("stock", "Stock's")):
+            if step := group.get(f"{side}_step_ms"):
+                times = f"{step['collectives']} ms in collectives, {step['other_kernels']} in other kernels"
+                console.print(f"  {whose} decode step: {times}.")
 
 
 def _compared(ours: float, theirs: float) -> list[str]:

@@ -63,6 +63,13 @@ class Mailboxes:
         )
         self._launch(method, source.dtype, job, size, self._blocks(size, shares))
 
+    def all_reduce_remainder(self, source: torch.Tensor, result: torch.Tensor) -> int:
+        """Sums the end that does not divide into a piece for each rank. Returns the bytes in a piece."""
+        vectors, rest = divmod(source.nbytes, self.size * VECTOR_BYTES)
+        if count := rest // source.element_size():
+            self.all_reduce("one_shot", source.view(-1)[-count:], result.view(-1)[-count:])
+        return vectors * VECTOR_BYTES
+
     def all_gather(self, source: torch.Tensor, result: torch.Tensor, pause: int = 0) -> None:
         """Of any dtype."""
         job = layout.Pieces((0, pause), source.data_ptr(), result.data_ptr(), source.nbytes // VECTOR_BYTES)
@@ -89,14 +96,14 @@ class Mailboxes:
         pointers = (
             0 if part is None else part.data_ptr() for part in (source, residual, weight, normed, total)
         )
-        job = layout.AddNorm((0, pause), *pointers, rows, width, trips, gemma, epsilon)
+        job = layout.AddNorm((0, pause), *pointers, rows, width, gemma, epsilon)
         teams, blocks = ceiling(width, LANES * self.size), rows
         if trips:
             teams = min(
                 ceiling(width, PAYLOAD * (1 if trips == 1 else self.size)), layout.MAX_WARPS // self.size
             )
             blocks = min(rows, self.launcher.most_row_blocks(teams))
-        self._launch("add_norm", source.dtype, job, source.nbytes + trips, blocks, teams)
+        self._launch(layout.ADD_NORMS[trips], source.dtype, job, source.nbytes, blocks, teams)
 
     def qk_norm(
         self,
@@ -123,6 +130,11 @@ class Mailboxes:
         teams = layout.MAX_RANKS // self.size
         blocks = max(1, ceiling(job.vectors, LANES * self.size * teams * 2))
         self._launch("sum_and_meet", dtype, job, stamp, blocks, teams)
+
+    def wide(self, dtype: torch.dtype, job: layout.Wide, blocks: int) -> None:
+        teams = layout.MAX_RANKS // self.size
+        stamp = job.piece * 4 + bool(job.pieces) * 2 + bool(job.all_sums)
+        self._launch("wide", dtype, job, stamp, min(blocks, self.launcher.most_row_blocks(teams)), teams)
 
     def _blocks(self, size: int, shares: int = 1) -> int:
         return min(ceiling(size, VECTOR_BYTES * shares * PAYLOAD), self.most_blocks)

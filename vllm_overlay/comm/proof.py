@@ -59,7 +59,7 @@ def prove(set_up: SetUp, launcher: Launcher, routes: Routes) -> None:
 
 def prove_large(set_up: SetUp, launcher: Launcher, all_reduce: Route) -> None:
     """Eagerly, at a size that the CPU would be too slow to check: whole numbers, whose sums are known."""
-    with gpu.side_stream(launcher.device), set_up.step("get right values from large copies"):
+    with gpu.side_stream(launcher.device), set_up.step("get right values for a large tensor"):
         for offset in range(2):
             pattern = torch.arange(offset, offset + _LARGE // 4, dtype=torch.float32, device=launcher.device)
             result = torch.empty_like(pattern)

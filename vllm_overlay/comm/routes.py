@@ -12,6 +12,7 @@ import torch
 
 from vllm_overlay.comm.mailboxes import Mailboxes, ceiling
 from vllm_overlay.comm.staging import Staging
+from vllm_overlay.comm.wide import Wide
 from vllm_overlay.kernels.layout import VECTOR_BYTES
 
 Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "add_norm", "qk_norm"]
@@ -19,10 +20,11 @@ Route = Callable[..., object]
 """Takes a collective's operands, as `Model.operands` orders them, and runs on the current stream."""
 Routes = dict[Collective, dict[str, Route]]
 
-COPY = "copy"
-PAUSES = (0, 600, 1200, 2000, 3200, 5600, 10_000, 20_000, 40_000)
+COPY, WIDE = "copy", "wide"
+PAUSES = (0, 600, 900, 1400, 2100, 3000, 4500, 7000, 10_000, 20_000, 40_000)
 """Cycles between sending and polling. Polling a GPU's own memory costs too little to need any."""
 CHUNKS = (1 << 20, 4 << 20)
+WIDE_BLOCKS, WIDE_CHUNK = (8, 16, 32, 64), 16 << 10
 EPSILON = 1e-6
 
 
@@ -63,7 +65,8 @@ class Model:
 
 def find_routes(host: Mailboxes, peer: Mailboxes | None, staging: Staging | None) -> Routes:
     routes = mailbox_routes(host, "", PAUSES)
-    for more in (mailbox_routes(peer, "peer ") if peer else {}, staging_routes(staging) if staging else {}):
+    large = [staging_routes(staging), wide_routes(Wide(host, staging.memory))] if staging else []
+    for more in (mailbox_routes(peer, "peer ") if peer else {}, *large):
         for collective, named in more.items():
             routes[collective] |= named
     return routes
@@ -90,12 +93,20 @@ def mailbox_routes(mailboxes: Mailboxes, prefix: str = "", pauses: tuple[int, ..
 
 
 def staging_routes(staging: Staging, chunks: tuple[int, ...] = CHUNKS) -> Routes:
+    return _large_routes(staging, {f"{COPY}/{chunk >> 10}": {"chunk": chunk} for chunk in chunks})
+
+
+def wide_routes(wide: Wide, blocks: tuple[int, ...] = WIDE_BLOCKS, chunk: int = WIDE_CHUNK) -> Routes:
+    return _large_routes(wide, {f"{WIDE}/{count}": {"blocks": count, "chunk": chunk} for count in blocks})
+
+
+def _large_routes(mover: Staging | Wide, settings: dict[str, dict[str, int]]) -> Routes:
     methods: dict[Collective, Route] = {
-        "all_reduce": staging.all_reduce,
-        "all_gather": staging.all_gather,
-        "reduce_scatter": staging.reduce_scatter,
+        "all_reduce": mover.all_reduce,
+        "all_gather": mover.all_gather,
+        "reduce_scatter": mover.reduce_scatter,
     }
     return {
-        collective: {f"{COPY}/{chunk >> 10}": partial(route, chunk=chunk) for chunk in chunks}
+        collective: {name: partial(route, **setting) for name, setting in settings.items()}
         for collective, route in methods.items()
     }

@@ -37,7 +37,7 @@ class Staging:
     def __init__(self, set_up: SetUp, mailboxes: Mailboxes) -> None:
         self._mailboxes, self._rank, self._size = mailboxes, set_up.rank, set_up.size
         # A slot has a row for each other rank's piece, and then one for this rank's sums.
-        self._memory = share_host_memory(set_up, STAGING_BYTES)
+        self.memory = share_host_memory(set_up, STAGING_BYTES)
         with set_up.step("prepare the copy engines"):
             self._landing = torch.empty(_LAG, LARGEST_CHUNK, dtype=torch.uint8, device=mailboxes.device)
             self._lanes = {kind: (_stream(set_up), _event(set_up)) for kind in (_UP, _DOWN)}
@@ -45,11 +45,8 @@ class Staging:
         set_up.borrowed.callback(torch.cuda.synchronize, mailboxes.device)
 
     def all_reduce(self, source: torch.Tensor, result: torch.Tensor, chunk: int) -> None:
-        """The tensor may end anywhere: the mailboxes take what does not divide among the ranks."""
-        piece, rest = divmod(source.nbytes, self._size * VECTOR_BYTES)
-        piece, rest = piece * VECTOR_BYTES, rest // source.element_size()
-        if rest:
-            self._mailboxes.all_reduce("one_shot", source.view(-1)[-rest:], result.view(-1)[-rest:])
+        """The tensor may end anywhere."""
+        piece = self._mailboxes.all_reduce_remainder(source, result)
         own = result.data_ptr() + self._rank * piece
         self._run(range(4), source.dtype, source.data_ptr(), own, result.data_ptr(), piece, chunk)
 
@@ -66,7 +63,7 @@ class Staging:
         self, stages: range, dtype: torch.dtype, pieces: int, sums: int, all_sums: int, piece: int, chunk: int
     ) -> None:
         """`sums` is the address of this rank's piece of the sums."""
-        rank, size, part = self._rank, self._size, self._memory.part_bytes
+        rank, size, part = self._rank, self._size, self.memory.part_bytes
         step = chunk // size // VECTOR_BYTES * VECTOR_BYTES
         chunks = ceiling(piece, step)
         if not chunks:
@@ -82,7 +79,7 @@ class Staging:
                     continue
                 start = number * step
                 width = min(step, piece - start)
-                slot = self._memory.host_address + number % _SLOTS * LARGEST_CHUNK
+                slot = self.memory.host_address + number % _SLOTS * LARGEST_CHUNK
                 sums_row = slot + (size - 1) * step
                 # A copy is (to, pitch, from, pitch, width, rows): the ranks before this one, then the rest.
                 for first, rows in ((0, rank), (rank + 1, size - rank - 1)):

@@ -1,30 +1,31 @@
 """Times each route of a collective at each size, with all ranks running."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 from vllm_overlay.comm import device as gpu
 from vllm_overlay.comm.launcher import Launcher
-from vllm_overlay.comm.routes import COPY, Route
+from vllm_overlay.comm.routes import COPY, WIDE, Route
 from vllm_overlay.comm.vote import SetUp
-from vllm_overlay.plan.table import Timings, method_of
+from vllm_overlay.plan.table import BANDWIDTH_BOUND, Timings, method_of
 
 _REPLAYS = 3
 _MOST_CALLS = 32
-_SETTINGS = 4
+_SETTINGS = 5
 _GRAPH_MICROSECONDS = 2000
 """Fewer calls go in a graph where each is slow, as on a GPU that other programs take turns on."""
 _OVERRUN = 1.0
 """Seconds past the budget at which even the sizes of decoding go untimed."""
 _HOPELESS = 1.5
 _HOPELESS_FROM = 64 << 10
-"""From this size on, a mailbox route that far behind the best is not tried on larger ones."""
+"""From this size on, a method that far behind the best is not tried on larger ones."""
 _ALWAYS_TIMED = 256 << 10
 """The sizes of decoding."""
-_COPIES_FROM = 1 << 20
+_LARGE = 1 << 20
+"""From here on the copy engines and the wide kernel take part."""
 
 
 def time_calls(
@@ -68,39 +69,51 @@ def time_routes(
         times = time_calls(set_up, pilot, 2, _REPLAYS)
         for size, next_size in zip(sizes, [*sizes[1:], 0], strict=True):
             operands = operands_of(size)
-            calls = {name: partial(routes[name], *operands) for name in trying}
-            copies = {name: calls.pop(name) for name in trying if method_of(name) == COPY}
-            copies = copies if size >= _COPIES_FROM else {}
-            repeats = max(
-                2, min(_MOST_CALLS, (1 << 20) // size, int(_GRAPH_MICROSECONDS / max(min(times.values()), 1)))
-            )
-            timings[size] = times = time_calls(set_up, calls | copies, repeats, _REPLAYS)
-            if copies:
+            calls = {
+                name: partial(routes[name], *operands)
+                for name in trying
+                if size >= _LARGE or method_of(name) not in (COPY, WIDE)
+            }
+            repeats = _repeats(size, min(times.values()))
+            timings[size] = times = time_calls(set_up, calls, repeats, _REPLAYS)
+            if copies := {name: call for name, call in calls.items() if method_of(name) == COPY}:
                 # They take many calls to CUDA, which only a graph hides.
                 for name, eagerly in time_calls(set_up, copies, repeats, 1, eager=True).items():
                     times[name] = max(times[name], eagerly)
             trying = _worth_trying_next(settings, times, size, fallback)
             launcher.control.check()
-            spent = sum(times.values()) * repeats * (_REPLAYS + 2) / 1e6
-            budget -= spent
-            late = budget < -_OVERRUN or (size >= _ALWAYS_TIMED and spent * next_size / size > budget)
+            budget -= _seconds(times.values(), repeats)
+            ahead = [times[name] * next_size / size for name in trying if name in times]
+            late = budget < -_OVERRUN or (size >= _ALWAYS_TIMED and _seconds(ahead, 1) > budget)
             if late or trying == [fallback]:
                 break
     return timings
 
 
+def _repeats(size: int, microseconds: float) -> int:
+    """Calls in a graph: enough to hide the graph's own launch."""
+    if size >= BANDWIDTH_BOUND:
+        return 1
+    return max(2, min(_MOST_CALLS, _LARGE // size, int(_GRAPH_MICROSECONDS / max(microseconds, 1))))
+
+
+def _seconds(microseconds: Iterable[float], repeats: int) -> float:
+    return sum(microseconds) * repeats * (_REPLAYS + 2) / 1e6
+
+
 def _worth_trying_next(
     settings: Mapping[str, list[str]], times: Mapping[str, float], size: int, fallback: str
 ) -> list[str]:
-    """Larger sizes want longer pauses, so each method's best is tried again with those around it."""
     trying = []
     for method, names in settings.items():
-        if method in (fallback, COPY):
+        timed = sorted((name for name in names if name in times), key=times.__getitem__)
+        if method == fallback or (method in (COPY, WIDE) and size < BANDWIDTH_BOUND):
             trying += names
-        elif timed := [name for name in names if name in times]:
-            best = min(timed, key=times.__getitem__)
+        elif timed:
             # One shot only loses ground as sizes grow.
             may_gain = size < _HOPELESS_FROM and "one-shot" not in method
-            if may_gain or times[best] < min(times.values()) * _HOPELESS:
-                trying += names[max(names.index(best) - 1, 0) :][:_SETTINGS]
+            if may_gain or times[timed[0]] < min(times.values()) * _HOPELESS:
+                # Larger sizes want longer pauses, so the best is tried again with those around it.
+                around = names[max(names.index(timed[0]) - 1, 0) :][:_SETTINGS]
+                trying += around if size < _ALWAYS_TIMED else timed[: 2 if method in (COPY, WIDE) else 1]
     return trying

@@ -15,18 +15,22 @@ from vllm_overlay.comm.placement import place_mailboxes
 from vllm_overlay.comm.proof import prove, prove_large
 from vllm_overlay.comm.routes import (
     CHUNKS,
+    WIDE_BLOCKS,
+    WIDE_CHUNK,
     Collective,
     Model,
     Route,
     find_routes,
     mailbox_routes,
     staging_routes,
+    wide_routes,
 )
 from vllm_overlay.comm.staging import Staging
 from vllm_overlay.comm.timing import time_routes
 from vllm_overlay.comm.timing_cache import remembered
 from vllm_overlay.comm.tuned import APART, TunedPath
 from vllm_overlay.comm.vote import SetUp
+from vllm_overlay.comm.wide import Wide
 from vllm_overlay.plan.table import NCCL, Timings, make_table
 
 _PROOF_DEADLINE = 5.0
@@ -68,7 +72,7 @@ def tune(options: Options, set_up: SetUp) -> TunedPath:
     control = Control(set_up, options.names, _PROOF_DEADLINE)
     launcher = Launcher(set_up, options.device, control)
     host = _proved_mailboxes(launcher, (), set_up)
-    staging = set_up.optional("the copy engines", partial(_proved_staging, host))
+    staging = set_up.optional("the routes for large tensors", partial(_proved_staging, host))
     with set_up.step("keep its mailboxes in step"):
         control.check()
     peer = None
@@ -104,8 +108,11 @@ def _proved_mailboxes(launcher: Launcher, islands: Islands, set_up: SetUp) -> Ma
 
 def _proved_staging(mailboxes: Mailboxes, set_up: SetUp) -> Staging:
     staging = Staging(set_up, mailboxes)
-    prove(set_up, mailboxes.launcher, staging_routes(staging, (_PROOF_CHUNK,)))
-    prove_large(set_up, mailboxes.launcher, partial(staging.all_reduce, chunk=CHUNKS[0]))
+    wide, launcher = Wide(mailboxes, staging.memory), mailboxes.launcher
+    prove(set_up, launcher, staging_routes(staging, (_PROOF_CHUNK,)))
+    prove_large(set_up, launcher, partial(staging.all_reduce, chunk=CHUNKS[0]))
+    prove(set_up, launcher, wide_routes(wide, (2,), _PROOF_CHUNK // 8))
+    prove_large(set_up, launcher, partial(wide.all_reduce, blocks=WIDE_BLOCKS[0], chunk=WIDE_CHUNK))
     return staging
 
 

@@ -2,8 +2,10 @@
 
 import os
 import time
+from collections import defaultdict
 from pathlib import Path
 
+import torch
 from cuda.bindings import runtime
 from vllm.v1.worker import gpu_worker
 
@@ -19,6 +21,20 @@ class Worker(gpu_worker.Worker):
         self._wait_at("join")
         super().init_device()
         self._wait_at("load")
+
+    def start_trace(self) -> None:
+        self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._trace.start()
+
+    def stop_trace(self) -> dict[str, list[float]]:
+        """Each kernel's calls, and their microseconds in all."""
+        torch.cuda.synchronize()
+        self._trace.stop()
+        kernels = defaultdict(list)
+        for event in self._trace.events() or ():
+            if event.device_type == torch.autograd.DeviceType.CUDA:
+                kernels[event.name].append(event.device_time)
+        return {name: [len(times), sum(times)] for name, times in kernels.items()}
 
     def _wait_at(self, gate: str) -> None:
         path = Path(os.environ["FLEET_GATES"], gate)

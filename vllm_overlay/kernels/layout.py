@@ -13,6 +13,7 @@ VECTOR_BYTES = 16
 PAYLOAD = 31
 SLOTS = 2
 TOKENS_PER_MESSAGE = 62
+WIDE_SLOTS = 2
 
 MAX_TEAMS = 256
 """How many teams an inbox has slots for."""
@@ -75,7 +76,7 @@ class Pieces(Job):
 class AddNorm(Job):
     _fields_ = (
         *_fields(c_uint64, "input residual weight normed total"),
-        *_fields(c_int, "rows width trips gemma"),
+        *_fields(c_int, "rows width gemma"),
         ("epsilon", c_float),
     )
 
@@ -92,14 +93,21 @@ class Staged(Job):
     _fields_ = _fields(c_uint64, "own others output vectors")
 
 
+class Wide(Job):
+    _fields_ = (*_fields(c_uint64, "staging pieces sums all_sums part piece"), ("step", c_uint32))
+
+
+ADD_NORMS = ("add_norm_alone", "add_norm_one_shot", "add_norm_two_shot")
+"""By their trips."""
 KERNELS: dict[str, tuple[str, type[Job]]] = {
     "one_shot": ("all_reduce", AllReduce),
     "two_shot": ("all_reduce", AllReduce),
     "islands": ("all_reduce", AllReduce),
     "all_gather": ("gather_scatter", Pieces),
     "reduce_scatter": ("gather_scatter", Pieces),
-    "add_norm": ("add_norm", AddNorm),
+    **dict.fromkeys(ADD_NORMS, ("add_norm", AddNorm)),
     "qk_norm": ("qk_norm", QkNorm),
     "sum_and_meet": ("staging", Staged),
+    "wide": ("wide", Wide),
 }
 """Each one's file and job. All but all_gather exist once for each number format."""

@@ -9,7 +9,7 @@ NCCL = "NCCL"
 
 _MARGIN = 1.05
 """How much faster than the fallback a route must be: more than timing noise."""
-_BANDWIDTH_BOUND = 4 << 20
+BANDWIDTH_BOUND = 4 << 20
 """From here on time grows in step with size, so a route that wins goes on winning."""
 
 Timings = Mapping[int, Mapping[str, float]]
@@ -47,7 +47,7 @@ def make_table(timings: Timings, fallback: str = NCCL) -> Table:
         if below and _winner(timings[below], fallback) == fallback and winner != fallback:
             routes.append((size - 1, fallback))
         routes.append((size, winner))
-    carries_on = sizes[-1] >= _BANDWIDTH_BOUND or fallback not in timings[sizes[-1]]
+    carries_on = sizes[-1] >= BANDWIDTH_BOUND or fallback not in timings[sizes[-1]]
     limits, names = zip(*routes, strict=True)
     return _merged(limits, [*names, winners[-1] if carries_on else fallback])
 

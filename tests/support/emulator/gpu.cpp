@@ -12,6 +12,7 @@
 
 #include "add_norm.cu"
 #undef KERNEL
+#undef KERNEL_OF
 #include "all_reduce.cu"
 #undef KERNEL
 #include "gather_scatter.cu"
@@ -19,6 +20,8 @@
 #include "qk_norm.cu"
 #undef KERNEL
 #include "staging.cu"
+#undef KERNEL
+#include "wide.cu"
 
 namespace {
 
@@ -80,9 +83,9 @@ void wait_at(Barrier& barrier, int threads) {
 }
 
 // Stores to one address keep their order, and no others do.
-void deliver(size_t count) {
+void deliver(size_t count, size_t newest = ~0ul) {
   while (count-- && !in_flight.empty()) {
-    const u64* address = in_flight[random_bits() % in_flight.size()].to;
+    const u64* address = in_flight.rbegin()[random_bits() % min(in_flight.size(), newest)].to;
     auto store = std::find_if(in_flight.begin(), in_flight.end(), [&](Store each) { return each.to == address; });
     __atomic_store_n(store->to, store->value, __ATOMIC_SEQ_CST);
     in_flight.erase(store);
@@ -131,8 +134,13 @@ void __nanosleep(u32 time) {
 }
 u64 load_system(const u64* from) { return __atomic_load_n(from, __ATOMIC_SEQ_CST); }
 void store_system(u64* to, u64 value) { in_flight.push_back({to, value}); }
-void fence_system() { deliver(in_flight.size()); }
 void halt() { halted = true; }
+
+// Behind a long queue, the last stores arrive well before the first.
+void fence_system() {
+  if (in_flight.size() > 1024) deliver(256, 1), usleep(5000);
+  deliver(in_flight.size());
+}
 
 u64 nanoseconds() {
   timespec now;
@@ -147,5 +155,5 @@ u64 nanoseconds() {
 
 extern "C" {
 void seed(u32 value) { random_bits.seed(value + 1); }
-LAUNCHER(AddNorm) LAUNCHER(AllReduce) LAUNCHER(Pieces) LAUNCHER(QkNorm) LAUNCHER(Staged)
+LAUNCHER(AddNorm) LAUNCHER(AllReduce) LAUNCHER(Pieces) LAUNCHER(QkNorm) LAUNCHER(Staged) LAUNCHER(Wide)
 }
