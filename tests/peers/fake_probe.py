@@ -51,7 +51,13 @@ class Driver:
     def cuCtxEnablePeerAccess(self, peer, flags):
         if self.script.get(f"{self.current},{peer}") == "refused":
             return (driver.CUresult.CUDA_ERROR_PEER_ACCESS_UNSUPPORTED,)
+        if sum(source == self.current for source, _ in self.peers) == 8:
+            return (driver.CUresult.CUDA_ERROR_TOO_MANY_PEERS,)
         self.peers.add((self.current, peer))
+        return (_SUCCESS,)
+
+    def cuCtxDisablePeerAccess(self, peer):
+        self.peers.remove((self.current, peer))
         return (_SUCCESS,)
 
     def cuMemcpyHtoD(self, address, data, size):

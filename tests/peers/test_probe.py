@@ -36,6 +36,11 @@ def test_each_direction_is_judged_by_itself(run):
     }
 
 
+def test_a_gpu_may_have_more_than_eight_peers(run):
+    pairs = [(0, peer) for peer in range(1, 10)]
+    assert probe.probe(make_machine(10, p2p=True), pairs) == dict.fromkeys(pairs, probe.OK)
+
+
 @pytest.mark.parametrize(
     ("fate", "words"), [("faults", "ILLEGAL_ADDRESS"), ("crashes", "ended early: status 139")]
 )

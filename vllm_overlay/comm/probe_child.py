@@ -38,11 +38,16 @@ def _stores_arrive(source: _Gpu, target: _Gpu) -> bool:
     checked(driver.cuCtxSetCurrent, source.context)
     if source is not target:
         checked(driver.cuCtxEnablePeerAccess, target.context, 0)
-    checked(driver.cuMemcpyHtoD, source.outbox, sent, _BYTES)
-    arguments = (target.inbox, source.outbox), (ctypes.c_void_p, ctypes.c_void_p)
-    blocks = _BYTES // (_THREADS * _BYTES_A_THREAD)
-    checked(driver.cuLaunchKernel, source.kernel, blocks, 1, 1, _THREADS, 1, 1, 0, 0, arguments, 0)
-    checked(driver.cuCtxSynchronize)
+    try:
+        checked(driver.cuMemcpyHtoD, source.outbox, sent, _BYTES)
+        arguments = (target.inbox, source.outbox), (ctypes.c_void_p, ctypes.c_void_p)
+        blocks = _BYTES // (_THREADS * _BYTES_A_THREAD)
+        checked(driver.cuLaunchKernel, source.kernel, blocks, 1, 1, _THREADS, 1, 1, 0, 0, arguments, 0)
+        checked(driver.cuCtxSynchronize)
+    finally:
+        # Without a switch, a GPU may have only eight peers at once.
+        if source is not target:
+            driver.cuCtxDisablePeerAccess(target.context)
     # Read back over the same mapping, a store that went astray would be found where it went.
     checked(driver.cuCtxSetCurrent, target.context)
     checked(driver.cuMemcpyDtoH, received, target.inbox, _BYTES)
