@@ -19,7 +19,7 @@ def started(worker):
         nccl_saw=worker.nccl_saw,
         probes=worker.probes,
         log=worker.log,
-        seconds=worker.seconds_to_start,
+        history=worker.cuda.history.copy(),
     )
 
 

@@ -23,13 +23,16 @@ _DO_NOTHING = (
 
 
 class FakeDriver(FakeCuda):
-    """`faults` names the calls that always fail. A shareable handle is a real file descriptor."""
+    """`faults` holds the names of calls that always fail, and the places in `history` of those that do once.
+
+    A shareable handle is a real file descriptor.
+    """
 
     def __init__(self, gpu, emulator, machine, faults, multicast):
         super().__init__(gpu, emulator, capability=machine.gpus[gpu].compute_capability)
         self.faults, self.multicast = faults, multicast
         self.handles, self._numbers = {}, itertools.count(1)
-        self.on_fault = lambda: None
+        self.on_fault, self.history = lambda: None, []
         self.late_buffers = 0
         """How many of a graph's own tensors were exported after its capture."""
         self._count, self._captured = len(machine.gpus), 0
@@ -59,25 +62,27 @@ class FakeDriver(FakeCuda):
         succeed = super()._binding(name)
 
         def call(*arguments):
-            if name not in self.faults:
+            if not self._fails(name):
                 return succeed(*arguments)
             self.calls[name] += 1
-            self.on_fault()
             return driver.CUresult.CUDA_ERROR_INVALID_DEVICE, 0
 
         call.__name__ = name
         return call
 
+    def _fails(self, name):
+        if fails := name in self.faults or len(self.history) in self.faults:
+            self.on_fault()
+        self.history.append(name)
+        return fails
+
     def _may_fail(self, name):
         self.calls[name] += 1
-        if name in self.faults:
-            self.on_fault()
+        if self._fails(name):
             raise RuntimeError(f"CUDA error in {name}: invalid device ordinal")
 
     def can_device_access_peer(self, *_):
-        if refused := "can_device_access_peer" in self.faults:
-            self.on_fault()
-        return not refused
+        return not self._fails("can_device_access_peer")
 
     def _keep(self, descriptor):
         self.handles[number := next(self._numbers)] = descriptor

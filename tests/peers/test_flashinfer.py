@@ -108,3 +108,8 @@ def test_the_compile_pass_obeys_and_its_cache_knows(patched):
     )
     assert [fuses for fuses, _ in healthy + failed] == [True, True, False, False]
     assert healthy[0][1] == healthy[1][1] != failed[0][1] == failed[1][1]
+
+
+def test_a_model_that_states_no_hidden_size_starts(patched):
+    scene = Scene(switched(2), config={"model_config.get_hidden_size": int})
+    assert [rank.paths for rank in patched(checks.started, scene)] == [{"ca", "symm_mem", "fi_ar"}] * 2

@@ -169,9 +169,7 @@ class Worker:
             self.nccl_saw.append(_nccl_variables()) or make_nccl(**words)
         )
         dist.barrier()
-        started = time.monotonic()
         init_worker_distributed_environment(self.config, self.number, "unused://", self.number, "gloo")
-        self.seconds_to_start = time.monotonic() - started
         self.group = distributed.get_tp_group()
         self.communicator = self.group.device_communicator
 

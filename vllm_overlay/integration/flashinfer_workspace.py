@@ -1,14 +1,18 @@
 """Chooses and makes FlashInfer's all-reduce workspace, which every fused all-reduce in vLLM shares."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from cuda.bindings import driver
 from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 
 from vllm_overlay.comm.flashinfer_backend import VotingBackend
 from vllm_overlay.comm.vote import SetUp, Vote
+from vllm_overlay.kernels.status import checked
 
 
 class Workspaces:
@@ -44,7 +48,8 @@ class Workspaces:
         from vllm.distributed.device_communicators import flashinfer_all_reduce
 
         width, dtype = _fused_ar_workspace_hidden_dim(self._config), self._config.model_config.dtype
-        tokens = _tokens(self._config, self._group.size(), width * dtype.itemsize)
+        # Some models state no hidden size.
+        tokens = width and _tokens(self._config, self._group.size(), width * dtype.itemsize)
         if tokens and flashinfer_all_reduce.fi_ar_available:
             ranks, rank = self._group.size(), self._group.rank()
             flashinfer_all_reduce.get_fi_ar_workspace(ranks, rank, tokens, width, dtype, self._group)
@@ -68,7 +73,7 @@ def _tokens(config: VllmConfig, ranks: int, token_bytes: int) -> int:
 
 
 def _create(arguments: dict[str, Any], set_up: SetUp) -> Any:
-    with set_up.step("make its part"):
+    with set_up.step("make its part"), _voting_after_joining_multicast(set_up):
         from flashinfer.comm import create_allreduce_fusion_workspace, trtllm_ar
 
         # FlashInfer files its buffers here before its last steps, and forgets them if one of those fails.
@@ -78,3 +83,24 @@ def _create(arguments: dict[str, Any], set_up: SetUp) -> Any:
         workspace = create_allreduce_fusion_workspace(**arguments | {"comm_backend": VotingBackend(set_up)})
         set_up.owned.callback(workspace.destroy)
     return workspace
+
+
+@contextmanager
+def _voting_after_joining_multicast(set_up: SetUp) -> Iterator[None]:
+    """Our one monkey-patch. Drop it when FlashInfer's `_setup_multicast` has a barrier of its own.
+
+    That opens the multicast object, adds its GPU and maps it, with no collective between. The map blocks
+    until every GPU is added, so a rank that failed before that would leave the others in the driver for good.
+    """
+    add_device = driver.cuMulticastAddDevice
+
+    def add_and_vote(*arguments: Any) -> tuple[Any]:
+        checked(add_device, *arguments)
+        set_up.gather(None)
+        return (driver.CUresult.CUDA_SUCCESS,)
+
+    driver.cuMulticastAddDevice = add_and_vote
+    try:
+        yield
+    finally:
+        driver.cuMulticastAddDevice = add_device
