@@ -4,13 +4,14 @@ A GPU advertises multicast even where the fabric manager is down or a hypervisor
 """
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from cuda.bindings import driver, runtime
 
+from vllm_overlay.comm.descriptors import pass_descriptor
 from vllm_overlay.comm.device import architecture
-from vllm_overlay.comm.flashinfer_backend import VotingBackend
 from vllm_overlay.comm.vote import SetUp
 from vllm_overlay.kernels.status import checked
 
@@ -24,30 +25,50 @@ _MINIMUM = driver.CUmulticastGranularity_flags.CU_MULTICAST_GRANULARITY_MINIMUM
 
 def multicast_works(gpu: torch.device, one_host: bool, set_up: SetUp) -> bool:
     """Run it through Vote.set_up. False means that some GPU does not even advertise it. Nothing is kept."""
+    return bool(teams_with_multicast(gpu, one_host, [range(set_up.size)], set_up))
+
+
+def teams_with_multicast(
+    gpu: torch.device, one_host: bool, teams: Sequence[Sequence[int]], set_up: SetUp
+) -> list[Sequence[int]]:
+    """Those of the disjoint `teams` that advertise it. They bind side by side, and one's failure is all's."""
     with set_up.step("ask its GPU about multicast"):
-        if min(set_up.gather(architecture(gpu))) < _FIRST_ARCHITECTURE:
-            return False
-        checked(runtime.cudaSetDevice, gpu.index)  # torch may not have made a context yet.
-        device = checked(driver.cuDeviceGet, gpu.index)
-        advertised = set_up.gather(checked(driver.cuDeviceGetAttribute, _ADVERTISED, device))
-    if not all(advertised):
+        advertised = set_up.gather(any(set_up.rank in team for team in teams) and _advertises(gpu))
+    able = [team for team in teams if all(advertised[rank] for rank in team)]
+    if able:
+        _bind(set_up, gpu, next((team for team in able if set_up.rank in team), ()), one_host)
+        set_up.close()
+    return able
+
+
+def _advertises(gpu: torch.device) -> bool:
+    if architecture(gpu) < _FIRST_ARCHITECTURE:
         return False
+    checked(runtime.cudaSetDevice, gpu.index)  # torch may not have made a context yet.
+    return bool(checked(driver.cuDeviceGetAttribute, _ADVERTISED, checked(driver.cuDeviceGet, gpu.index)))
+
+
+def _bind(set_up: SetUp, gpu: torch.device, team: Sequence[int], one_host: bool) -> None:
+    """A rank that has no team only votes."""
     wanted = driver.CUmulticastObjectProp()
-    wanted.numDevices, wanted.size = set_up.size, _PAGE
+    wanted.numDevices, wanted.size = len(team), _PAGE
     wanted.handleTypes = _DESCRIPTOR if one_host else _FABRIC
     with set_up.step("allocate memory for multicast"):
-        wanted.size = max(_PAGE, *set_up.gather(checked(driver.cuMulticastGetGranularity, wanted, _MINIMUM)))
-        memory = checked(driver.cuMemCreate, wanted.size, _on_gpu(gpu.index, wanted.handleTypes), 0)
-        set_up.owned.callback(checked, driver.cuMemRelease, memory)
-    team = _share_object(set_up, wanted, one_host)
+        granule = checked(driver.cuMulticastGetGranularity, wanted, _MINIMUM) if team else 0
+        wanted.size = max(_PAGE, *set_up.gather(granule))
+        if team:
+            device = checked(driver.cuDeviceGet, gpu.index)
+            memory = checked(driver.cuMemCreate, wanted.size, _on_gpu(gpu.index, wanted.handleTypes), 0)
+            set_up.owned.callback(checked, driver.cuMemRelease, memory)
+    shared = _share_object(set_up, wanted, team, one_host)
     # A bind blocks until every GPU has been added, so the vote comes between the two.
     with set_up.step("join a multicast object"):
-        checked(driver.cuMulticastAddDevice, team, device)
+        if team:
+            checked(driver.cuMulticastAddDevice, shared, device)
     with set_up.step("bind memory for multicast"):
-        checked(driver.cuMulticastBindMem, team, 0, memory, 0, wanted.size, 0)
-        set_up.borrowed.callback(checked, driver.cuMulticastUnbind, team, device, 0, wanted.size)
-    set_up.close()
-    return True
+        if team:
+            checked(driver.cuMulticastBindMem, shared, 0, memory, 0, wanted.size, 0)
+            set_up.borrowed.callback(checked, driver.cuMulticastUnbind, shared, device, 0, wanted.size)
 
 
 def _on_gpu(ordinal: int, handle_type: int) -> Any:
@@ -59,29 +80,23 @@ def _on_gpu(ordinal: int, handle_type: int) -> Any:
     return properties
 
 
-def _share_object(set_up: SetUp, wanted: Any, one_host: bool) -> Any:
+def _share_object(set_up: SetUp, wanted: Any, team: Sequence[int], one_host: bool) -> Any:
     kind = _DESCRIPTOR if one_host else _FABRIC
-    team = exported = None
+    shared, exported = None, -1
     with set_up.step("make a multicast object"):
-        if set_up.rank == 0:
-            team = checked(driver.cuMulticastCreate, wanted)
-            set_up.owned.callback(checked, driver.cuMemRelease, team)
-            handle = checked(driver.cuMemExportToShareableHandle, team, kind, 0)
+        if set_up.rank in team[:1]:
+            shared = checked(driver.cuMulticastCreate, wanted)
+            set_up.owned.callback(checked, driver.cuMemRelease, shared)
+            handle = checked(driver.cuMemExportToShareableHandle, shared, kind, 0)
             exported = int(handle) if one_host else handle.data
             if one_host:
                 set_up.owned.callback(os.close, exported)
+    if one_host:
+        exported = pass_descriptor(set_up, "the multicast object", exported, team)
+    else:
+        exported = set_up.gather(exported)[team[0] if team else 0]
     with set_up.step("open the multicast object"):
-        exported = _pass_descriptor(set_up, exported) if one_host else set_up.gather(exported)[0]
-        if set_up.rank != 0:
-            team = checked(driver.cuMemImportFromShareableHandle, exported, kind)
-            set_up.borrowed.callback(checked, driver.cuMemRelease, team)
-    return team
-
-
-def _pass_descriptor(set_up: SetUp, descriptor: int | None) -> int:
-    from flashinfer.comm.fd_exchange import broadcast_fd
-
-    received: int = broadcast_fd(VotingBackend(set_up), descriptor, 0)
-    if set_up.rank != 0:
-        set_up.owned.callback(os.close, received)
-    return received
+        if set_up.rank in team[1:]:
+            shared = checked(driver.cuMemImportFromShareableHandle, exported, kind)
+            set_up.borrowed.callback(checked, driver.cuMemRelease, shared)
+    return shared
