@@ -78,13 +78,14 @@ def gates(worker):
     from vllm.models.common.ops.sequence_parallel import can_sp_all_gather_matmul
     from vllm.models.muse_spark.nvidia.ops.mnnvl_fusions import _create_on_all_tp_ranks
     from vllm.platforms import current_platform
-    from vllm.v1.attention.ops.cp_common import direct_cp_enabled
+    from vllm.v1.attention.ops.cp_common import direct_cp_enabled, direct_cp_multicast_enabled
 
     torch.cuda.is_current_stream_capturing = lambda: False
     current_platform.is_device_capability_family = lambda *_: True
     square = torch.empty(1024, 8, dtype=torch.bfloat16)
     return {
         "direct context parallelism": direct_cp_enabled(worker.group, torch.bfloat16, None),
+        "multicast gathers": direct_cp_multicast_enabled(worker.group, torch.bfloat16, None),
         "NVLink": current_platform.is_fully_connected([0, 1]),
         "fused all-gather": can_sp_all_gather_matmul(square, square),
         "multicast": _create_on_all_tp_ranks("test", object) is not None,

@@ -53,6 +53,7 @@ class FakeDriver(FakeCuda):
         )
         torch.ops._C_custom_ar = self
         symmetric_memory.empty, symmetric_memory.rendezvous = self.symmetric_empty, self.rendezvous
+        torch._C._distributed_c10d._SymmetricMemory = self
         nothing = lambda *_: None  # noqa: E731
         trtllm_ar.cudart = SimpleNamespace(cudaMemset=nothing, cudaMemcpy=nothing, cudaMalloc=ctypes.c_void_p)
         trtllm_ar.get_trtllm_comm_module = lambda: self
@@ -130,9 +131,9 @@ class FakeDriver(FakeCuda):
         return self._keep(os.dup(descriptor))
 
     def cuMulticastCreate(self, properties):
-        """The file holds a byte for each GPU, which is set once it has been added."""
+        """The file holds a byte for each GPU, set once it has been added, and then how many will be."""
         descriptor = anonymous_file.create("multicast")
-        os.ftruncate(descriptor, properties.numDevices)
+        os.pwrite(descriptor, bytes([properties.numDevices]), self._count)
         return self._keep(descriptor)
 
     def cuMulticastAddDevice(self, handle, device):
@@ -145,19 +146,24 @@ class FakeDriver(FakeCuda):
         self._await_team(handle)
 
     def _await_team(self, handle):
-        while b"\0" in os.pread(self.handles[handle], self._count, 0):
+        while (team := os.pread(self.handles[handle], self._count + 1, 0)) and sum(team[:-1]) < team[-1]:
             time.sleep(0.01)
 
     # torch's symmetric memory
 
-    def symmetric_empty(self, count, dtype, device):
+    def symmetric_empty(self, count, *, dtype, device):
         self._may_fail("symmetric_empty")
         return torch.empty(count, dtype=dtype)
 
     def rendezvous(self, tensor, name):
         dist.barrier(dist.distributed_c10d._resolve_process_group(name))
         self._may_fail("rendezvous")
-        return SimpleNamespace(multicast_ptr=int(self.multicast), get_buffer=lambda *_, **__: tensor)
+        return SimpleNamespace(
+            multicast_ptr=int(self.has_multicast_support()), get_buffer=lambda *_, **__: tensor
+        )
+
+    def has_multicast_support(self, *_):
+        return self.multicast and os.environ.get("TORCH_SYMM_MEM_DISABLE_MULTICAST") != "1"
 
     # FlashInfer's kernel, and vLLM's custom all-reduce
 

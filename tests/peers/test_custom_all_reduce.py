@@ -8,6 +8,7 @@ from tests.support.fake_nvml import make_machine
 
 GEFORCE = make_machine(2, p2p=True, name="NVIDIA GeForce RTX 5090", compute_capability=(12, 0))
 SLEEP = {"model_config.enable_sleep_mode": True}
+NOT_LATE = {"NCCL_GRAPH_REGISTER": "0"}
 
 
 def test_a_patched_drivers_peer_access_is_neither_used_nor_probed(stock, patched):
@@ -16,14 +17,15 @@ def test_a_patched_drivers_peer_access_is_neither_used_nor_probed(stock, patched
     ranks = patched(checks.started_and_summed, scene)
     for rank in ranks:
         assert (rank.plan.path, rank.plan.peer_islands, rank.paths, rank.probes) == ("host", (), set(), [])
-        assert rank.nccl_saw[0] == {"NCCL_P2P_LEVEL": "NVL"} and not rank.calls["cudaIpcOpenMemHandle"]
+        assert rank.nccl_saw[0] == {"NCCL_P2P_LEVEL": "NVL"} | NOT_LATE
+        assert not rank.calls["cudaIpcOpenMemHandle"]
     assert any("GeForce" in line and "VLLM_OVERLAY_ALLREDUCE=peer" in line for line in ranks[0].log)
 
 
 def test_opting_back_in_probes_and_still_registers_nothing_late(patched):
     for rank in patched(checks.capture_a_graph, Scene(GEFORCE, variables={"VLLM_OVERLAY_ALLREDUCE": "peer"})):
         assert (rank.plan.peer_islands, rank.probes, rank.late_buffers) == (((0, 1),), ["0,1 1,0"], 0)
-        assert rank.nccl_saw[0] == {}
+        assert rank.nccl_saw[0] == NOT_LATE
 
 
 @pytest.mark.parametrize(
@@ -33,6 +35,7 @@ def test_memory_that_ipc_cannot_export_is_copied_in_graphs(stock, patched, more)
     for vllm, late in ((stock, 1), (patched, 0)):
         for rank in vllm(checks.capture_a_graph, Scene(switched(2), **more)):
             assert "ca" in rank.paths and rank.late_buffers == late
+            assert rank.nccl_saw[0] == ({} if late else NOT_LATE)
 
 
 def test_a_healthy_machine_still_registers_its_graphs_tensors(patched):

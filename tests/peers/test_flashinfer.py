@@ -89,9 +89,8 @@ def test_the_two_switches_turn_off_what_stock_vllm_leaves_on(stock, patched, swi
         assert rank.fused["MiniMax-M3 and DeepSeek"] and "symm_mem" in rank.paths
     for rank in patched(checks.first_forward_and_sum, Scene(switched(2), **switch)):
         assert not any(rank.fused.values()) and not rank.paths and not rank.plan.peer_islands
-        assert not any(
-            rank.calls[call] for call in ("cuMemCreate", "cudaIpcOpenMemHandle", "open_mem_handle")
-        )
+        assert not any(rank.calls[call] for call in ("cuMemMap", "cudaIpcOpenMemHandle", "open_mem_handle"))
+        assert bool(rank.calls["cuMulticastBindMem"]) == ("config" in switch)  # The check, for NCCL's sake.
 
 
 def test_models_that_call_flashinfer_themselves_obey_its_variable(stock, patched):

@@ -24,7 +24,7 @@ def test_defaults_follow_the_plan(stock, patched):
 
 def test_only_the_users_of_multicast_stop_when_it_fails(patched):
     for answers in patched(checks.gates, Scene(switched(2), faults={1: {"cuMulticastBindMem"}})):
-        assert [name for name, allowed in answers.items() if not allowed] == ["multicast"]
+        assert all(allowed != ("multicast" in name) for name, allowed in answers.items()), answers
 
 
 @pytest.mark.parametrize(

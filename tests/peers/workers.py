@@ -151,6 +151,7 @@ class Worker:
         logging.getLogger("vllm.overlay").addHandler(handler)
         logging.getLogger("vllm.overlay").setLevel(logging.INFO)
         torch.set_num_threads(1)
+        tempfile.tempdir = None  # The scene may set TMPDIR.
         FakeNvml(scene.machine).install()
         type(current_platform).get_device_capability.cache_clear()
         multicast = scene.machine.gpus[0].nvswitch if scene.multicast is None else scene.multicast
@@ -191,6 +192,5 @@ class Worker:
 
 
 def _nccl_variables():
-    return {
-        name: value for name, value in os.environ.items() if name in ("NCCL_P2P_LEVEL", "NCCL_NVLS_ENABLE")
-    }
+    names = ("NCCL_P2P_LEVEL", "NCCL_NVLS_ENABLE", "NCCL_GRAPH_REGISTER")
+    return {name: value for name, value in os.environ.items() if name in names}

@@ -10,7 +10,7 @@ from tests.support.fake_nvml import make_machine, with_gpu
 from tests.support.reports import recorded
 from vllm_overlay.machine.pasted.report import read_files
 from vllm_overlay.plan.decide import Request, expandable_segments, make_plan
-from vllm_overlay.plan.world import HostFacts, World, keeps_nccl_to_nvlink, pairs_to_probe
+from vllm_overlay.plan.world import HostFacts, World, keeps_nccl_to_nvlink, multicast_teams, pairs_to_probe
 
 HALVES, PAIRS = ((0, 1, 2, 3), (4, 5, 6, 7)), ((0, 1), (2, 3), (4, 5), (6, 7))
 ALL = "all"
@@ -182,3 +182,17 @@ def test_islands_are_a_partition_that_holds_no_failed_pair(seed):
 def test_either_of_torchs_variables_turns_on_expandable_segments():
     assert expandable_segments({"PYTORCH_ALLOC_CONF": "max_split_size_mb:64, expandable_segments: True"})
     assert not expandable_segments({"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:False"})
+
+
+@pytest.mark.parametrize(
+    ("fabric", "size", "expected"),
+    [
+        ("a", 4, ([(0, 1, 2, 3)], False)),
+        ("a", 1, ([(0, 1), (2, 3)], True)),
+        (None, 4, ([(0, 1), (2, 3)], True)),
+    ],
+)
+def test_multicast_is_checked_across_hosts_only_for_a_group_that_would_use_it(fabric, size, expected):
+    machine = make_machine(2, islands=[(0, 1)], nvswitch=True, fabric_id=fabric)
+    world = World((HostFacts((0, 1), machine), HostFacts((2, 3), machine)), Request(4))
+    assert multicast_teams(world, size) == expected

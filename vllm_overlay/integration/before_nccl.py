@@ -10,9 +10,10 @@ from vllm.distributed import get_world_group
 from vllm.platforms import current_platform
 
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.integration import multicast_check
 from vllm_overlay.integration.opt_ins import check_opt_ins
 from vllm_overlay.integration.survey import survey_world
-from vllm_overlay.plan.world import keeps_nccl_to_nvlink
+from vllm_overlay.plan.world import keeps_graph_buffers_from_nccl, keeps_nccl_to_nvlink
 
 logger = logging.getLogger("vllm.overlay")
 
@@ -27,6 +28,10 @@ def check_peer_access(config: VllmConfig) -> None:
     world = survey_world(config, group.device, group.cpu_group)
     if world:
         check_opt_ins(config, world)
+        size = config.parallel_config.tensor_parallel_size
+        multicast_check.check_server(world, size, group.device, group.cpu_group)
+    if world is None or keeps_graph_buffers_from_nccl(world):
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if world is None or keeps_nccl_to_nvlink(world):
         _keep_nccl_to_nvlink()
 

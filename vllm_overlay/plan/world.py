@@ -81,3 +81,23 @@ def keeps_nccl_to_nvlink(world: World) -> bool:
         for host in world.hosts
         if world.nccl_level is None or host.proved is not None
     )
+
+
+def keeps_graph_buffers_from_nccl(world: World) -> bool:
+    """NCCL too maps a graph's own tensors into their peers, long after any probe."""
+    return world.request.remapped_memory or any(host.machine.p2p_patched for host in world.hosts)
+
+
+def multicast_teams(world: World, tensor_parallel_size: int) -> tuple[list[tuple[int, ...]], bool]:
+    """The ranks to check together, so that all of NCCL's groups are covered; and whether none spans hosts."""
+    ranks, size = range(world.request.ranks), tensor_parallel_size
+    plans = {(group := tuple(ranks[at : at + size])): world.plan_for(group) for at in ranks[::size]}
+    if any(plan.peer_memory and not plan.one_host for plan in plans.values()):
+        return [group for group, plan in plans.items() if plan.peer_memory], False
+    islands = [
+        tuple(host.ranks[position] for position in island)
+        for host in world.hosts
+        if not (avoided_danger(host.machine, world.request.allreduce) or peers.shared_pairs(host.machine))
+        for island in host.machine.nvlink_islands or ()
+    ]
+    return [team for team in islands if len(team) > 1 and not world.request.nccl_p2p_disabled], True

@@ -1,0 +1,49 @@
+"""Checks NVLink multicast once for the whole server, and keeps NCCL and torch off it where it is broken."""
+
+import os
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from vllm_overlay.comm.multicast import multicast_works, teams_with_multicast
+from vllm_overlay.comm.vote import Vote
+from vllm_overlay.plan.world import World, multicast_teams
+
+_NAME = "NVLink multicast"
+_verdicts: dict[tuple[int, ...], bool] = {}
+
+
+def check_server(
+    world: World, tensor_parallel_size: int, device: torch.device, group: dist.ProcessGroup
+) -> None:
+    """NCCL joins ranks of different teams, so a failure in one counts for all."""
+    teams, one_host = multicast_teams(world, tensor_parallel_size)
+    if not teams:
+        return
+    able = Vote(group).set_up(_NAME, partial(teams_with_multicast, device, one_host, teams))
+    if able is None:
+        _verdicts[tuple(range(group.size()))] = False
+        _turn_off(nccl=True)
+    else:
+        _verdicts.update({team: team in able for team in teams})
+
+
+def works_in(group: dist.ProcessGroup, device: torch.device, one_host: bool) -> bool:
+    """A group that the server's check did not cover, such as an elastic server's, makes its own."""
+    ranks = set(dist.get_process_group_ranks(group))
+    for team, works in _verdicts.items():
+        if ranks.issubset(team):
+            return works
+    verdict = Vote(group).set_up(_NAME, partial(multicast_works, device, one_host))
+    if verdict is None:
+        # Ranks that NCCL joins must not differ in its variable.
+        _turn_off(nccl=len(ranks) == dist.get_world_size())
+    return bool(verdict)
+
+
+def _turn_off(nccl: bool) -> None:
+    """Each would fail at the same call. vLLM's other users of multicast ask torch, which rereads this."""
+    os.environ["TORCH_SYMM_MEM_DISABLE_MULTICAST"] = "1"
+    if nccl:
+        os.environ["NCCL_NVLS_ENABLE"] = "0"
