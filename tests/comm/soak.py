@@ -21,6 +21,7 @@ from vllm_overlay import resources
 from vllm_overlay.bench.ranks import gpu_share, mps
 from vllm_overlay.comm import device as gpu
 from vllm_overlay.comm.mailboxes import ceiling
+from vllm_overlay.comm.wide import Wide
 from vllm_overlay.kernels import layout
 from vllm_overlay.kernels.compiler import cubin
 from vllm_overlay.kernels.launch import Kernel, Module
@@ -43,6 +44,17 @@ def step_code(architecture):
         return cubin(Path(shutil.copy(Path(__file__).with_suffix(".cu"), folder)), architecture)
 
 
+def _kinds(mailboxes, wide):
+    """Routes, each with its number in soak.cu. The wide kernel is slow at these sizes, and comes rarely."""
+    small = [(0, partial(mailboxes.all_reduce, method)) for method in ("one_shot", "one_shot", "two_shot")]
+    small += [(1, mailboxes.all_gather), (2, mailboxes.reduce_scatter)]
+    large = enumerate((wide.all_reduce, wide.all_gather, wide.reduce_scatter))
+    return [
+        *[(kind, partial(route, pause=pause)) for kind, route in small for pause in (0, 600)] * 20,
+        *[(kind, partial(route, blocks=blocks, chunk=256)) for kind, route in large for blocks in (1, 3)],
+    ]
+
+
 def soak(rank, collectives, sabotage=False):
     """Returns how many collectives were checked, how many Vectors were wrong, and whether a count wrapped."""
     mailboxes, script, device = rank.mailboxes(), random.Random(rank.size), rank.device
@@ -53,8 +65,7 @@ def soak(rank, collectives, sabotage=False):
     source, result = torch.zeros(2, 16 * max(_PIECES) * rank.size, 8, dtype=torch.bfloat16, device=device)
     base, tally = torch.zeros(2, 2, dtype=torch.int64, device=device)
     pointers = [tensor.data_ptr() for tensor in (source, result, base, tally)]
-    kinds = [(0, partial(mailboxes.all_reduce, method)) for method in ("one_shot", "one_shot", "two_shot")]
-    kinds += [(1, mailboxes.all_gather), (2, mailboxes.reduce_scatter)]
+    kinds = _kinds(mailboxes, Wide(mailboxes, rank.staging.memory))
 
     def launch():
         checked, last = 0, (0, 1)
@@ -65,7 +76,7 @@ def soak(rank, collectives, sabotage=False):
             job = _Step(*pointers, number, checked, made, *last)
             step.launch(job, ceiling(max(made, checked), 32 * rank.size), 1, gpu.stream_handle(device))
             if number < _CALLS:
-                route(source[:made], result[:got], pause=script.choice([0, 600]))
+                route(source[:made], result[:got])
                 if sabotage and number == 500:
                     result[0] += 1
             checked, last = got, (kind, piece)

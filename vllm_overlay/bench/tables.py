@@ -44,6 +44,8 @@ def show(report: dict[str, Any]) -> None:
             f"{link['to_gpu']} GB/s to the GPUs, {link['to_host']} to the host, "
             f"and {link['both']} each way at once."
         )
+        if "norm_us" in group:
+            console.print(f"One token's add and norm, with no trip, takes {group['norm_us']} µs.")
 
 
 def show_serving(report: dict[str, Any]) -> None:
