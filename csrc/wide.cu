@@ -68,8 +68,8 @@ __device__ void wide(const Group& group, const Wide& job) {
       }
     }
 
-    fence_system();  // releases this beat's accesses
     __syncthreads();
+    if (threadIdx.z == 0) fence_system();  // releases the whole block's accesses
     channel.exchange({}, 1);
     if (threadIdx.z == 0) fence_system();  // acquires the twins'
     __syncthreads();

@@ -44,14 +44,16 @@ def step_code(architecture):
         return cubin(Path(shutil.copy(Path(__file__).with_suffix(".cu"), folder)), architecture)
 
 
-def _kinds(mailboxes, wide):
-    """Routes, each with its number in soak.cu. The wide kernel is slow at these sizes, and comes rarely."""
+def _kinds(mailboxes, staging):
+    """Routes, each with its number in soak.cu. Those for large tensors are slow here, and come rarely."""
+    wide = Wide(mailboxes, staging.memory)
     small = [(0, partial(mailboxes.all_reduce, method)) for method in ("one_shot", "one_shot", "two_shot")]
     small += [(1, mailboxes.all_gather), (2, mailboxes.reduce_scatter)]
     large = enumerate((wide.all_reduce, wide.all_gather, wide.reduce_scatter))
     return [
         *[(kind, partial(route, pause=pause)) for kind, route in small for pause in (0, 600)] * 20,
         *[(kind, partial(route, blocks=blocks, chunk=256)) for kind, route in large for blocks in (1, 3)],
+        (0, partial(staging.all_reduce, chunk=8192)),
     ]
 
 
@@ -65,7 +67,7 @@ def soak(rank, collectives, sabotage=False):
     source, result = torch.zeros(2, 16 * max(_PIECES) * rank.size, 8, dtype=torch.bfloat16, device=device)
     base, tally = torch.zeros(2, 2, dtype=torch.int64, device=device)
     pointers = [tensor.data_ptr() for tensor in (source, result, base, tally)]
-    kinds = _kinds(mailboxes, Wide(mailboxes, rank.staging.memory))
+    kinds = _kinds(mailboxes, rank.staging)
 
     def launch():
         checked, last = 0, (0, 1)

@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import pytest
 
 from vllm_overlay.bench import plot, tables
 from vllm_overlay.launch.gpu import why_no_gpu
+from vllm_overlay.plan.table import make_table
 
 
 def bench(*arguments):
@@ -71,3 +73,15 @@ def test_the_table_says_what_a_server_takes_and_that_the_gpu_was_shared(capsys):
     assert (
         "2 6 KiB 4.0 10.0 2.50 one-shot 2 6 KiB 4.0 10.0 2.50 NCCL" in text and "ranks sharing a GPU" in text
     )
+
+
+def test_a_size_at_which_only_nccl_was_timed_is_compared_with_our_nearest_route():
+    from vllm_overlay.bench import rows
+
+    timings = {
+        1 << 10: {"one-shot/0": 90, "NCCL": 9},
+        1 << 19: {"NCCL": 99},
+        1 << 20: {"wide/8": 300, "NCCL": 200},
+    }
+    path = SimpleNamespace(tables={"all_reduce": make_table(timings)}, timings={"all_reduce": timings})
+    assert rows._our_route(path, "all_reduce", 1 << 19) == ("wide/8", False)

@@ -81,6 +81,19 @@ def test_peer_memory_that_fails_leaves_the_host_path(emulated_gpus, check, cause
     assert line.startswith("All ranks go without mailboxes in peer memory") and cause in line
 
 
+def test_a_wrong_large_sum_on_one_rank_costs_only_the_large_routes(emulated_gpus):
+    results = emulated_gpus.run(tuned.with_a_wrong_large_sum, 2)
+    assert [methods & HOST_METHODS for methods, _ in results] == [{"one-shot", "two-shot"}] * 2
+    [line] = [line for _, log in results for line in log]
+    assert "because rank 1 could not get right values for a large tensor" in line
+
+
+def test_timings_that_cannot_be_kept_cost_only_a_warning(emulated_gpus, tmp_path):
+    (tmp_path / "file").touch()
+    (started, [line]), other = emulated_gpus.run(tuned.without_a_cache, 2, tmp_path / "file")
+    assert started and other == (True, []) and "Set VLLM_OVERLAY_CACHE" in line
+
+
 def assert_all_went_without(results, cause):
     assert [result[:3] for result in results] == [(False, 0, True)] * len(results)
     [line] = [line for *_, log in results for line in log]

@@ -45,7 +45,7 @@ def test_the_wide_kernel_reuses_its_slots_safely(rig):
 
 @pytest.mark.parametrize(
     "bug",
-    [("kWideSlots = 2", "kWideSlots = 1"), ("    fence_system();  // releases", "//")],
+    [("kWideSlots = 2", "kWideSlots = 1"), ("fence_system();  // releases", ";  //")],
     ids=["one slot", "no fence"],
 )
 def test_that_check_catches_a_bug_planted_in_the_wide_kernel(bug, tmp_path):

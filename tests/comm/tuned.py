@@ -14,9 +14,10 @@ from tests.support.rigs import islands_of, shrink_start_up
 from vllm_overlay.comm import reference
 from vllm_overlay.comm.control import Control
 from vllm_overlay.comm.launcher import Launcher
-from vllm_overlay.comm.routes import Model
+from vllm_overlay.comm.routes import WIDE_CHUNK, Model
 from vllm_overlay.comm.timing import time_routes
 from vllm_overlay.comm.tuning import Options, tune
+from vllm_overlay.comm.wide import Wide
 
 
 def start(rank, rival=None, remembers=False, **more):
@@ -126,6 +127,23 @@ def with_lost_peer_stores(rank):
         rank.fake.cudaIpcOpenMemHandle = lambda *_: rank.fake.cudaMalloc(2 << 20)
         rank.fake.cudaIpcCloseMemHandle = rank.fake.cudaFree
     return with_islands(rank, None)
+
+
+def with_a_wrong_large_sum(rank):
+    right = Wide.all_reduce
+
+    def wrong(self, source, result, blocks, chunk):
+        right(self, source, result, blocks, chunk)
+        result[0] += chunk == WIDE_CHUNK
+
+    if rank.number == 1:
+        Wide.all_reduce = wrong
+    return with_islands(rank, None)
+
+
+def without_a_cache(rank, file):
+    os.environ["VLLM_OVERLAY_CACHE"] = str(file)
+    return start(rank, remembers=True) is not None, [line for line in rank.log if "timings" in line]
 
 
 def with_a_failure(rank, culprit, function):

@@ -35,6 +35,9 @@ def through_the_pass(rank):
     def norm(x, residual, weight, *more):
         return torch.ops.vllm_ir.fused_add_rms_norm(x, residual, weight, 1e-6, *more)
 
+    def norm_alone(x, weight):
+        return (torch.ops.vllm_ir.rms_norm(x, weight, 1e-6),)
+
     graphs = {
         "plain": lambda x, residual, weight: norm(reduce(x), residual, weight),
         "through a view": lambda x, residual, weight: norm(reduce(x).view(-1, _WIDTH), residual, weight),
@@ -43,6 +46,11 @@ def through_the_pass(rank):
         "sum read twice": lambda x, residual, weight: (*norm(total := reduce(x), residual, weight), total),
         "part of the row": lambda x, residual, weight: norm(reduce(x), residual, weight, 64),
         "wider weight": lambda x, residual, weight: norm(reduce(x), residual, weight.float() + 2.0),
+        "no residual": lambda x, _, weight: norm_alone(reduce(x), weight.float() + 1.0),
+        "no residual, sum read twice": lambda x, _, weight: (*norm_alone(total := reduce(x), weight), total),
+        "too wide a row": lambda x, residual, weight: norm(
+            reduce(x.repeat(1, 3)), residual.repeat(1, 3), weight.repeat(3)
+        ),
     }
     manager = PostGradPassManager()
     manager.configure(get_current_vllm_config())
@@ -82,6 +90,16 @@ def through_vllms_helpers(rank, width):
         _assert_close(helper(partial, residual if adds else None, norm), expected)
         launches.append(_norms_launched(rank) - before)
     return launches
+
+
+def asked_for_by_a_compiled_model(rank, width):
+    """Returns whether the model got our operator, in place of its own code."""
+    from vllm_overlay.integration.fused_norm import for_model
+
+    partial, residual, norm = _inputs(rank, False, width)
+    return (
+        torch.compile(for_model, backend="eager", fullgraph=True)(partial, residual, norm, False) is not None
+    )
 
 
 def _norms_launched(rank):

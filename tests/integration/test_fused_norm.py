@@ -22,6 +22,9 @@ def test_the_pass_fuses_only_what_it_may(on_ranks):
         "sum read twice": APART,
         "part of the row": APART,
         "wider weight": APART,
+        "no residual": FUSED,
+        "no residual, sum read twice": APART,
+        "too wide a row": APART,
     }
 
 
@@ -34,3 +37,8 @@ def test_without_our_kernels_there_is_no_pass(on_ranks):
 )
 def test_models_that_ask_for_the_fused_call_get_ours_where_it_fits(on_ranks, choice, width, launches):
     assert on_ranks(fusion.through_vllms_helpers, scene(choice), width) == [[launches] * 3] * 2
+
+
+@pytest.mark.parametrize(("width", "ours"), [(8192, True), (12288, False)])
+def test_a_row_too_wide_for_our_kernel_keeps_the_models_own_norm(on_ranks, width, ours):
+    assert on_ranks(fusion.asked_for_by_a_compiled_model, scene("host"), width) == [ours] * 2

@@ -1,5 +1,6 @@
 """What a rank of the benchmark times: each collective, by the route a server would take, beside stock."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -113,8 +114,8 @@ def _our_route(path: TunedPath, collective: Collective, size: int) -> tuple[str,
     """The route that a server takes, or where that is NCCL, our best at the nearest timed size."""
     if (name := path.tables[collective].route(size)) != NCCL:
         return name, True
-    timings = path.timings[collective]
-    times = timings[min((timed for timed in timings if timed >= size), default=max(timings))]
+    timings = {timed: times for timed, times in path.timings[collective].items() if set(times) != {NCCL}}
+    times = timings[min(timings, key=lambda timed: abs(math.log(timed / size)))]
     return min((name for name in times if name != NCCL), key=times.__getitem__), False
 
 

@@ -13,6 +13,9 @@ import torch
 from vllm_overlay.bench import fleet, profile
 from vllm_overlay.bench.all_reduce import choose_rank_counts, describe_run
 from vllm_overlay.bench.server import Server, ServerFailed
+from vllm_overlay.patching import engine
+from vllm_overlay.patching.diff import load_patches
+from vllm_overlay.patching.installation import Installation
 
 _EXPERTS, _VOCABULARY, _CONTEXT = 2, 4096, 2048
 _REQUESTS = (1, 4, 32)
@@ -27,6 +30,9 @@ def benchmark(
 ) -> dict[str, Any]:
     """Eager mode is timed at the fewest ranks, where the host's share of a step is largest."""
     rank_counts = choose_rank_counts(rank_counts)
+    installation = Installation.find()
+    if engine.apply(installation, load_patches()):
+        progress(f"patched vLLM in {installation.package}")
     pairs = [*((ranks, False) for ranks in rank_counts), (min(rank_counts), True)]
     report: dict[str, Any] = describe_run(rank_counts) | {"layers": layers, "experts": _EXPERTS}
     report |= {"groups": [], "rows": [], "eager_rows": []}

@@ -15,6 +15,10 @@ _NAMES = {
     "all_gather": "all-gather",
     "reduce_scatter": "reduce-scatter",
 }
+_NO_PEER_ACCESS = (
+    "\nStock ran without peer access. With NVLink or working peer access it is faster, and a server "
+    "may take other paths: `vllm-overlay doctor` prints this machine's plan."
+)
 
 
 def show(report: dict[str, Any]) -> None:
@@ -30,10 +34,12 @@ def show(report: dict[str, Any]) -> None:
             _NAMES[row["collective"]],
             row["tokens"],
             *_compared(row["overlay_us"], row["stock_us"]),
+            _taken(row),
         ]
         for row in report["other_rows"]
     )
-    console.print("", _table(["ranks", "work", "tokens", "ours, µs", "stock, µs", "speed-up"], others))
+    headings = ["ranks", "work", "tokens", "ours, µs", "stock, µs", "speed-up", "a server takes"]
+    console.print("", _table(headings, others))
     for group in report["groups"]:
         where = "sharing a GPU" if group["shared_gpu"] else "on a GPU each"
         transports = " and ".join(group["nccl_transports"]) or "an unknown transport"
@@ -46,6 +52,7 @@ def show(report: dict[str, Any]) -> None:
         )
         if "norm_us" in group:
             console.print(f"One token's add and norm, with no trip, takes {group['norm_us']} µs.")
+    console.print(_NO_PEER_ACCESS)
 
 
 def show_serving(report: dict[str, Any]) -> None:
@@ -65,6 +72,7 @@ def show_serving(report: dict[str, Any]) -> None:
             if step := group.get(f"{side}_step_ms"):
                 times = f"{step['collectives']} ms in collectives, {step['other_kernels']} in other kernels"
                 console.print(f"  {whose} decode step: {times}.")
+    console.print(_NO_PEER_ACCESS)
 
 
 def _compared(ours: float, theirs: float) -> list[str]:

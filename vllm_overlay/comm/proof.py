@@ -63,6 +63,7 @@ def prove_large(set_up: SetUp, launcher: Launcher, all_reduce: Route) -> None:
         for offset in range(2):
             pattern = torch.arange(offset, offset + _LARGE // 4, dtype=torch.float32, device=launcher.device)
             result = torch.empty_like(pattern)
+            set_up.gather(None)  # or the others would wait for a rank that has failed, and blame its silence
             all_reduce(pattern + set_up.rank, result)
             wrong = int((result != pattern * set_up.size + sum(range(set_up.size))).sum())
             launcher.control.check()

@@ -1,8 +1,8 @@
 """Keeps start-up timings, so that a restart takes the same routes and gives the same bits."""
 
-import contextlib
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Mapping
 
@@ -11,6 +11,8 @@ from vllm_overlay.comm.vote import SetUp
 from vllm_overlay.kernels import compiler, sealed
 from vllm_overlay.plan.table import Timings
 from vllm_overlay.settings import cache_folder
+
+logger = logging.getLogger("vllm.overlay")
 
 _VARIABLES = ("NCCL_", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE")
 _NO_BEARING = ("NCCL_DEBUG", "NCCL_COMM_ID", "NCCL_HOSTID")
@@ -32,8 +34,15 @@ def remembered(
         return {name: dict(rows) for name, rows in json.loads(stored).items()}
     timings = measure()
     if set_up.rank == 0:
-        with contextlib.suppress(OSError):
+        try:
             sealed.write(
                 path, json.dumps({name: list(rows.items()) for name, rows in timings.items()}).encode()
+            )
+        except OSError as error:
+            logger.warning(
+                "Cannot keep the timings in %s: %s. A restart may take other routes, and round otherwise. "
+                "Set VLLM_OVERLAY_CACHE to a folder that can be written.",
+                path.parent,
+                error.strerror,
             )
     return timings

@@ -37,6 +37,11 @@ class TunedPath:
     def takes_rows_of(self, size: int) -> bool:
         return size % VECTOR_BYTES == 0 and 0 < size <= self.mailboxes.launcher.widest_row
 
+    def takes_norm(self, weight: torch.Tensor, dtype: torch.dtype) -> bool:
+        """Whether `add_norm` takes tensors of `dtype` with this weight. torch.compile traces it."""
+        known = "add_norm" in self.tables and dtype == weight.dtype and dtype in FORMATS
+        return known and bool(self.takes_rows_of(weight.numel() * weight.element_size()))
+
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor | None:
         route = self.route("all_reduce", tensor.nbytes)
         if route is None or tensor.dtype not in FORMATS:
@@ -85,9 +90,7 @@ class TunedPath:
         route = self.route("add_norm", tensor.nbytes)
         if (
             route is None
-            or not (
-                tensor.dtype == weight.dtype and tensor.dtype in FORMATS and self.takes_rows_of(weight.nbytes)
-            )
+            or not self.takes_norm(weight, tensor.dtype)
             or tensor.shape[-1:] != weight.shape
             or (residual is not None and (residual.shape, residual.dtype) != (tensor.shape, tensor.dtype))
         ):

@@ -12,10 +12,16 @@ from vllm_overlay.integration import group as overlay
 Pair = tuple[torch.Tensor, torch.Tensor]
 
 
+def fits(weight: torch.Tensor, dtype: torch.dtype) -> bool:
+    """Where our kernel does not, vLLM's own norm is faster than this operator's fallback."""
+    group = overlay.current()
+    return group is not None and group.tuned is not None and group.tuned.takes_norm(weight, dtype)
+
+
 def for_model(partial: torch.Tensor, residual: torch.Tensor | None, norm: Any, gemma: bool) -> Pair | None:
     """What `norm(all_reduce(partial), residual)` gives, or None where vLLM's own code should run."""
     plain = getattr(norm, "variance_size_override", None) is None and norm.weight.device == partial.device
-    if not overlay.has_tuned_path() or not plain:
+    if not plain or not fits(norm.weight, partial.dtype):
         return None
     normed, total = torch.ops.vllm.overlay_add_norm(
         partial, residual, norm.weight, norm.variance_epsilon, gemma

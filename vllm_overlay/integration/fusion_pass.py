@@ -1,4 +1,7 @@
-"""Rewrites all-reduce, then add and RMS norm, into our one operator. It needs no FlashInfer."""
+"""Rewrites an all-reduce, any add, and an RMS norm into our one operator. It needs no FlashInfer."""
+
+import operator
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -18,24 +21,55 @@ def passes() -> list[InductorPass]:
 
 class AddNormFusion(InductorPass):
     def uuid(self) -> str:
-        return str(self.hash_source(self, _partial_sums, _is_idle_view, _weight, fused_norm._shapes))
+        parts = _fuse_add_norm, _fuse_norm, _scaling, _partial_sums, _is_idle_view, _weight
+        return str(self.hash_source(self, *parts, fused_norm._shapes))
 
     def __call__(self, graph: fx.Graph) -> None:
-        for norm in graph.find_nodes(op="call_function", target=torch.ops.vllm_ir.fused_add_rms_norm.default):
-            first, second, scales, epsilon, *narrower = norm.args
-            if scales is None or norm.kwargs or any(narrower):
-                continue
-            weight, gemma = _weight(scales)
-            if len({node.meta["val"].dtype for node in (first, second, weight)}) > 1:
-                continue
-            for total, residual in ((first, second), (second, first)):
-                if total is not residual and (chain := _partial_sums(total)):
-                    norm.target = torch.ops.vllm.overlay_add_norm.default
-                    norm.args = chain[-1].args[0], residual, weight, epsilon, gemma
-                    norm.meta.pop("eager_input_vals", None)
-                    for node in chain:
-                        graph.erase_node(node)
-                    break
+        norms = torch.ops.vllm_ir
+        for target, fuse in ((norms.fused_add_rms_norm, _fuse_add_norm), (norms.rms_norm, _fuse_norm)):
+            for norm in graph.find_nodes(op="call_function", target=target.default):
+                for node in fuse(norm):
+                    graph.erase_node(node)
+
+
+def _fuse_add_norm(norm: fx.Node) -> list[fx.Node]:
+    """Returns the nodes that it has made idle, each before its inputs."""
+    first, second = cast(tuple[fx.Node, ...], norm.args[:2])
+    if first is not second and (scaling := _scaling(norm, 2)):
+        for total, residual in ((first, second), (second, first)):
+            if chain := _partial_sums(total):
+                norm.target = torch.ops.vllm.overlay_add_norm.default
+                norm.args = chain[-1].args[0], residual, *scaling
+                norm.meta.pop("eager_input_vals", None)
+                return chain
+    return []
+
+
+def _fuse_norm(norm: fx.Node) -> list[fx.Node]:
+    """Gemma 2 and 3 norm the sum before they add the residual."""
+    scaling, chain = _scaling(norm, 1), _partial_sums(cast(fx.Node, norm.args[0]))
+    if not scaling or not chain:
+        return []
+    graph, like = norm.graph, norm.meta["val"]
+    with graph.inserting_before(norm):
+        fused = graph.call_function(
+            torch.ops.vllm.overlay_add_norm.default, (chain[-1].args[0], None, *scaling)
+        )
+        normed = graph.call_function(operator.getitem, (fused, 0))
+    fused.meta["val"], normed.meta["val"] = (like, like.new_empty(like.shape)), like
+    norm.replace_all_uses_with(normed)
+    return [norm, *chain]
+
+
+def _scaling(norm: fx.Node, tensors: int) -> tuple[fx.Node, float, bool] | None:
+    """Our operator's last arguments, if it takes this norm. The norm's weight follows `tensors` others."""
+    arguments: Any = norm.args
+    scales, epsilon, *narrower = arguments[tensors:] if not norm.kwargs else (None, None)
+    if scales is None or any(narrower):
+        return None
+    weight, gemma = _weight(scales)
+    fits = all(fused_norm.fits(weight.meta["val"], node.meta["val"].dtype) for node in arguments[:tensors])
+    return (weight, epsilon, gemma) if fits else None
 
 
 def _partial_sums(node: fx.Node) -> list[fx.Node]:

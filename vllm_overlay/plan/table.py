@@ -1,5 +1,6 @@
 """Turns start-up timings into the route that each size takes."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -43,9 +44,8 @@ def make_table(timings: Timings, fallback: str = NCCL) -> Table:
     winners = [_winner(timings[size], fallback) for size in sizes]
     routes = []
     for below, size, winner in zip([None, *sizes], sizes, winners, strict=False):
-        # Between two timed sizes, the fallback must have lost at both.
-        if below and _winner(timings[below], fallback) == fallback and winner != fallback:
-            routes.append((size - 1, fallback))
+        if below and (between := _between(timings[below], timings[size], fallback)) != winner:
+            routes.append((size - 1, between))
         routes.append((size, winner))
     carries_on = sizes[-1] >= BANDWIDTH_BOUND or fallback not in timings[sizes[-1]]
     limits, names = zip(*routes, strict=True)
@@ -54,6 +54,20 @@ def make_table(timings: Timings, fallback: str = NCCL) -> Table:
 
 def _winner(times: Mapping[str, float], fallback: str) -> str:
     return min(times, key=lambda route: times[route] * (1 if route == fallback else _MARGIN))
+
+
+def _between(below: Mapping[str, float], above: Mapping[str, float], fallback: str) -> str:
+    """The route for the sizes between two timed ones. It must have beaten the fallback at both.
+
+    One that was not timed at the smaller size counts as no faster there than at the larger.
+    """
+    limit = below.get(fallback, math.inf)
+    proved = {
+        route: time
+        for route, time in above.items()
+        if route == fallback or below.get(route, time) * _MARGIN <= limit
+    }
+    return _winner(proved or above, fallback)
 
 
 def _merged(limits: Sequence[int], routes: Sequence[str]) -> Table:
