@@ -72,7 +72,7 @@ class Server:
         return reply.json()["choices"]
 
     def wait_until_ready(self, timeout: float = START_SECONDS) -> None:
-        self._wait("be ready", self._is_healthy, timeout)
+        self._wait("be ready", self.is_healthy, timeout)
 
     def _wait(self, what: str, condition: Callable[[], _T], timeout: float) -> _T:
         deadline = time.monotonic() + timeout
@@ -86,7 +86,7 @@ class Server:
                 raise ServerFailed(f"The server did not {what} within {timeout} s.")
             time.sleep(0.25)
 
-    def _is_healthy(self) -> bool:
+    def is_healthy(self) -> bool:
         try:
             return self.get("/health", timeout=5).status == 200
         except OSError:

@@ -1,10 +1,12 @@
 """Times `vllm serve` beside stock vLLM, on a MiniMax-M2 with few experts and dummy weights."""
 
+import math
+import os
 import random
 import re
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +14,16 @@ import torch
 
 from vllm_overlay.bench import fleet, profile
 from vllm_overlay.bench.all_reduce import choose_rank_counts, describe_run
-from vllm_overlay.bench.server import Server, ServerFailed
+from vllm_overlay.bench.served_model import EXPERTS_A_TOKEN, VOCABULARY, Pair, waves
+from vllm_overlay.bench.server import START_SECONDS, Server, ServerFailed
+from vllm_overlay.machine.live import read_machine
+from vllm_overlay.machine.visible import visible_positions
 from vllm_overlay.patching import engine
 from vllm_overlay.patching.diff import load_patches
 from vllm_overlay.patching.installation import Installation
 
-_EXPERTS, _VOCABULARY, _CONTEXT = 2, 4096, 2048
 _REQUESTS = (1, 4, 32)
-_STEPS, _SHORT_PROMPT, _LONG_PROMPT, _REPEATS = 48, 8, 2000, 2
-_KV_BYTES_A_LAYER = 4096 * (_CONTEXT + 512)
+_STEPS, _SHORT_PROMPT, _LONG_PROMPT, _REPEATS = 48, 8, 2000, 3
 _SIDES = {"overlay": False, "stock": True}
 _LOG_LINES = 30
 
@@ -30,78 +33,66 @@ def benchmark(
 ) -> dict[str, Any]:
     """Eager mode is timed at the fewest ranks, where the host's share of a step is largest."""
     rank_counts = choose_rank_counts(rank_counts)
+    pairs = [*(Pair(ranks, layers) for ranks in rank_counts), Pair(min(rank_counts), layers, eager=True)]
+    planned = waves(pairs, torch.cuda.device_count(), _smallest_gpu(), together)
     installation = Installation.find()
     if engine.apply(installation, load_patches()):
         progress(f"patched vLLM in {installation.package}")
-    pairs = [*((ranks, False) for ranks in rank_counts), (min(rank_counts), True)]
-    report: dict[str, Any] = describe_run(rank_counts) | {"layers": layers, "experts": _EXPERTS}
+    report: dict[str, Any] = describe_run(rank_counts) | {"layers": layers, "experts": EXPERTS_A_TOKEN}
     report |= {"groups": [], "rows": [], "eager_rows": []}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        _save_config(folder / "model", layers)
-        for wave in [pairs] if together else [[pair] for pair in pairs]:
+        for wave in planned:
             members = {
-                _name(*pair, side): _member(folder / "model", layers, *pair, stock)
+                pair.name(side): _member(folder, pair, stock)
                 for pair in wave
                 for side, stock in _SIDES.items()
             }
             progress(f"starting {', '.join(members)}")
             with fleet.start(members, folder, lambda _: None) as servers:
-                for member, server in servers.items():
-                    _await(member, server)
-                for ranks, eager in wave:
-                    progress(f"timing {_name(ranks, eager, 'servers')}")
-                    sides = {side: servers[_name(ranks, eager, side)] for side in _SIDES}
-                    for requests in _REQUESTS[:1] if eager else _REQUESTS:
-                        row = _row(ranks, requests, sides)
-                        progress(_in_words(row))
-                        report["eager_rows" if eager else "rows"].append(row)
-                    if not eager:
-                        report["groups"].append(_group(folder, ranks, sides))
-                        progress(_in_words(report["groups"][-1]))
+                _await(servers)
+                for pair in wave:
+                    progress(f"timing {pair.name('servers')}")
+                    for key, facts in _measure(folder, pair, servers):
+                        progress(", ".join(f"{word} {value}" for word, value in facts.items()))
+                        report[key].append(facts)
     return report
 
 
-def _name(ranks: int, eager: bool, side: str) -> str:
-    return f"tp{ranks}{'-eager' if eager else ''}-{side}"
+def _smallest_gpu() -> float:
+    machine = read_machine()
+    sizes = (machine.gpus[position].memory_bytes for position in visible_positions(machine, os.environ) or ())
+    return min(filter(None, sizes), default=math.inf)
 
 
-def _in_words(facts: dict[str, Any]) -> str:
-    return ", ".join(f"{key} {value}" for key, value in facts.items())
-
-
-def _save_config(folder: Path, layers: int) -> None:
-    """transformers' defaults are the real model's widths."""
-    import transformers
-
-    sizes = {"num_hidden_layers": layers, "vocab_size": _VOCABULARY, "max_position_embeddings": _CONTEXT}
-    experts = {"num_local_experts": _EXPERTS, "num_experts_per_tok": _EXPERTS, "scoring_func": "sigmoid"}
-    rest = {
-        "rotary_dim": 64,
-        "use_routing_bias": True,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        "dtype": "bfloat16",
-    }
-    config = sizes | experts | rest | {"architectures": ["MiniMaxM2ForCausalLM"]}
-    transformers.MiniMaxM2Config(**config).save_pretrained(folder)
-
-
-def _member(model: Path, layers: int, ranks: int, eager: bool, stock: bool) -> fleet.Member:
+def _member(folder: Path, pair: Pair, stock: bool) -> fleet.Member:
     flags = (
         *("--load-format", "dummy", "--skip-tokenizer-init", "--max-num-seqs", str(max(_REQUESTS))),
-        *("--kv-cache-memory-bytes", str(layers * _KV_BYTES_A_LAYER // ranks)),
-        *(("--enforce-eager",) if eager else ("--cudagraph-capture-sizes", *map(str, _REQUESTS))),
+        *("--kv-cache-memory-bytes", str(pair.kv_bytes_a_rank)),
+        *(("--enforce-eager",) if pair.eager else ("--cudagraph-capture-sizes", *map(str, _REQUESTS))),
     )
-    return fleet.Member(model, ranks, stock, flags)
+    return fleet.Member(pair.save_config(folder / pair.name("model")), pair.ranks, stock, flags)
 
 
-def _await(name: str, server: Server) -> None:
-    try:
-        server.wait_until_ready()
-    except ServerFailed as error:
-        lines = [line for line in server.log.splitlines() if "Error" in line] or server.log.splitlines()
-        raise ServerFailed("\n".join([f"{name}: {error} From its log:", *lines[-_LOG_LINES:]])) from None
+def _await(servers: dict[str, Server]) -> None:
+    """Until all are ready, or any one has failed."""
+    deadline, waiting = time.monotonic() + START_SECONDS, dict(servers)
+    while waiting := {name: server for name, server in waiting.items() if not server.is_healthy()}:
+        for name, server in waiting.items():
+            if server.process.poll() is not None or time.monotonic() > deadline:
+                log = server.log.splitlines()
+                lines = [line for line in log if "Error" in line] or log
+                raise ServerFailed("\n".join([f"{name} did not start. From its log:", *lines[-_LOG_LINES:]]))
+        time.sleep(0.25)
+
+
+def _measure(folder: Path, pair: Pair, servers: dict[str, Server]) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Entries for the report's lists. The profile comes last, as it slows the servers."""
+    sides = {side: servers[pair.name(side)] for side in _SIDES}
+    for requests in _REQUESTS[:1] if pair.eager else _REQUESTS:
+        yield "eager_rows" if pair.eager else "rows", _row(pair.ranks, requests, sides)
+    if not pair.eager:
+        yield "groups", _group(folder, pair, sides)
 
 
 def _row(ranks: int, requests: int, sides: dict[str, Server]) -> dict[str, Any]:
@@ -109,13 +100,14 @@ def _row(ranks: int, requests: int, sides: dict[str, Server]) -> dict[str, Any]:
     return {"ranks": ranks, "requests": requests, **speeds}
 
 
-def _group(folder: Path, ranks: int, sides: dict[str, Server]) -> dict[str, Any]:
+def _group(folder: Path, pair: Pair, sides: dict[str, Server]) -> dict[str, Any]:
     plan = re.search(r"vllm-overlay plan for \d+ ranks: (.*)", sides["overlay"].log)
     return {
-        "ranks": ranks,
-        "shared_gpu": ranks > torch.cuda.device_count(),
+        "ranks": pair.ranks,
+        "experts": pair.experts,
+        "shared_gpu": pair.ranks > torch.cuda.device_count(),
         "plan": plan and plan[1],
-        "nccl_transports": fleet.nccl_transports(folder, _name(ranks, False, "stock")),
+        "nccl_transports": fleet.nccl_transports(folder, pair.name("stock")),
         **{f"{side}_first_token_s": round(_seconds(s, 1, _LONG_PROMPT, 1), 4) for side, s in sides.items()},
         **{f"{side}_step_ms": profile.step_milliseconds(server) for side, server in sides.items()},
     }
@@ -131,7 +123,7 @@ def _seconds(server: Server, requests: int, length: int, tokens: int) -> float:
     """The best of a few, as the first may compile a kernel."""
     times, chance = [], random.Random(0)
     for _ in range(_REPEATS + (tokens <= 2)):
-        prompts = [chance.choices(range(8, _VOCABULARY), k=length) for _ in range(requests)]
+        prompts = [chance.choices(range(8, VOCABULARY), k=length) for _ in range(requests)]
         started = time.perf_counter()
         server.complete(prompts, tokens)
         times.append(time.perf_counter() - started)

@@ -54,10 +54,10 @@ def main(argv: list[str]) -> int:
         choices=range(1, _LAYERS + 1),
         default=_LAYERS,
         metavar="N",
-        help=f"each takes 150 MB a server, and two servers run at once (default: {_LAYERS})",
+        help=f"each takes 155 to 325 MB a server, and two servers run at once (default: {_LAYERS})",
     )
     serve.add_argument(
-        "--together", action="store_true", help="start all servers at once: faster, if they fit"
+        "--together", action="store_true", help="start as many servers at once as the GPUs hold: faster"
     )
     arguments = parser.parse_args(argv)
     if arguments.serve and (arguments.plot or arguments.island_size or arguments.sizes is not _SIZES):

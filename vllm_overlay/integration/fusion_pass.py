@@ -64,7 +64,9 @@ def _fuse_norm(norm: fx.Node) -> list[fx.Node]:
 def _scaling(norm: fx.Node, tensors: int) -> tuple[fx.Node, float, bool] | None:
     """Our operator's last arguments, if it takes this norm. The norm's weight follows `tensors` others."""
     arguments: Any = norm.args
-    scales, epsilon, *narrower = arguments[tensors:] if not norm.kwargs else (None, None)
+    if norm.kwargs:
+        return None
+    scales, epsilon, *narrower = arguments[tensors:]
     if scales is None or any(narrower):
         return None
     weight, gemma = _weight(scales)

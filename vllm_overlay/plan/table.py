@@ -28,9 +28,8 @@ class Table:
 
     def __str__(self) -> str:
         table = _merged(self.limits, [method_of(route) for route in self.routes])
-        bounded = [
-            f"{route} to {size_text(limit)}" for route, limit in zip(table.routes, table.limits, strict=False)
-        ]
+        ends = (f"below {size_text(end + 1)}" if end % 2 else f"to {size_text(end)}" for end in table.limits)
+        bounded = [f"{route} {end}" for route, end in zip(table.routes, ends, strict=False)]
         return ", ".join([*bounded, f"{table.routes[-1]} {'above' if bounded else 'at every size'}"])
 
 
