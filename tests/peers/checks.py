@@ -1,6 +1,7 @@
 """What the tests of this folder do on each rank, once its worker has started."""
 
 import os
+from importlib import import_module
 from types import SimpleNamespace
 
 import torch
@@ -73,6 +74,23 @@ def capture_a_graph(worker):
     return seen
 
 
+def reduce_scatter_buffer(worker):
+    custom = worker.communicator.ca_comm
+    custom.mnnvl_multimem_rs_supported = True
+    custom._init_mnnvl_multimem_reduce_scatter_buffer()
+
+
+def _muse_would_rendezvous():
+    from vllm.models.muse_spark.nvidia import muse_moe_runner
+
+    import_module("flashinfer.comm.tp_moe_finalize_rmsnorm").init_tp_moe_finalize_rmsnorm = lambda group: True
+    muse_moe_runner.needs_pre_norm_all_reduce = lambda config: True
+    torch.cuda.is_available = lambda: True
+    experts = SimpleNamespace(experts_per_token=8, in_dtype=torch.bfloat16)
+    finalize = muse_moe_runner.MusePostExpertFinalize(SimpleNamespace(hidden_size=4096), experts)
+    return finalize._tp_finalize_enabled
+
+
 def gates(worker):
     """Whether each of vLLM's other users of peer memory would go ahead."""
     from vllm.models.common.ops.sequence_parallel import can_sp_all_gather_matmul
@@ -89,6 +107,7 @@ def gates(worker):
         "NVLink": current_platform.is_fully_connected([0, 1]),
         "fused all-gather": can_sp_all_gather_matmul(square, square),
         "multicast": _create_on_all_tp_ranks("test", object) is not None,
+        "Muse Spark's multicast finalize": _muse_would_rendezvous(),
     }
 
 

@@ -27,15 +27,18 @@ _MAPPERS = (
     r"deep_ep|nixl_ep|moonep|mooncake_ep_buffer|SymmBuffer|get_symm_buffer_for_\w+|NixlWrapper|TransferEngine",
 )
 _maps = functools.cache(re.compile("|".join(_MAPPERS)).fullmatch)
+_FLASHINFER = re.compile(r"flashinfer\.(comm|moe_ep)[\w.]*")
+"""Any function of these modules may make a rendezvous of its own, so every import counts."""
 _OTHER_VENDORS = re.compile(r"/(amd|xpu)/")
 
 
 def count_mappings(source):
     """Names count wherever they are used, since some are handed to a helper or imported under another."""
-    if not any(map(_maps, set(re.findall(r"\w{6,}", source)))):
+    if "flashinfer" not in source and not any(map(_maps, set(re.findall(r"\w{6,}", source)))):
         return 0
-    names = []
+    names, imports = [], 0
     for node in ast.walk(ast.parse(source)):
+        imports += any(map(_FLASHINFER.fullmatch, _imported(node)))
         if isinstance(node, ast.Attribute):
             names.append(node.attr)
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
@@ -46,7 +49,15 @@ def count_mappings(source):
             names += (node.module or "").split(".")
         elif isinstance(node, ast.Constant) and str(node.value).startswith(("cu", "get_symm")):
             names.append(str(node.value))
-    return sum(bool(_maps(name)) for name in names)
+    return imports + sum(bool(_maps(name)) for name in names)
+
+
+def _imported(node):
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        return [f"{node.module}.{alias.name}" for alias in node.names]
+    return [str(node.value)] if isinstance(node, ast.Constant) else []
 
 
 def scan(package):
@@ -68,7 +79,12 @@ def test_every_mapping_is_classified():
     [
         ("handle = symm_mem.rendezvous(buffer, name)", 1),
         ("self.call(cu.cuMemImportFromShareableHandle, exported)", 1),
-        ("from flashinfer.comm.mnnvl import McastGPUBuffer as Buffer", 1),
+        ("from flashinfer.comm.mnnvl import McastGPUBuffer as Buffer", 2),
+        ("from flashinfer.comm.new_module import new_function, another", 1),
+        ("from flashinfer import comm", 1),
+        ("import flashinfer.moe_ep as experts", 1),
+        ("importlib.import_module('flashinfer.comm')", 1),
+        ("from flashinfer.norm import rmsnorm", 0),
         ("getattr(library, 'cudaIpcOpenMemHandle')", 1),
         ("rendezvous_port = 1  # cudaIpcOpenMemHandle", 0),
     ],
