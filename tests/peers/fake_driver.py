@@ -156,8 +156,14 @@ class FakeDriver(FakeCuda):
         return torch.empty(count, dtype=dtype)
 
     def rendezvous(self, tensor, name):
-        dist.barrier(dist.distributed_c10d._resolve_process_group(name))
+        """As in torch, the ranks wait for each other in the group's store, where no vote reaches them."""
         self._may_fail("rendezvous")
+        group = dist.distributed_c10d._resolve_process_group(name)
+        store, key = group.get_group_store(), f"rendezvous/{self.calls['rendezvous']}"
+        store.add(key, 1)
+        while store.add(key, 0) < group.size():
+            time.sleep(0.01)
+        self._may_fail("end_of_rendezvous")
         return SimpleNamespace(
             multicast_ptr=int(self.has_multicast_support()), get_buffer=lambda *_, **__: tensor
         )

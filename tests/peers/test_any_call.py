@@ -13,11 +13,13 @@ _SAMPLE = 4
 
 def places_to_fail(history):
     """The calls round which a GPU waits for the others, and a sample of the rest. PEERS_EVERY_CALL=1: all."""
+    # A failure inside torch's rendezvous ends the start: test_custom_all_reduce.py has that.
+    places = [place for place, name in enumerate(history) if name != "rendezvous"]
     if os.environ.get("PEERS_EVERY_CALL"):
-        return range(len(history))
+        return places
     waits = ("cuMemImportFromShareableHandle", "cuMulticastAddDevice", "cuMulticastBindMem")
     chosen = {place for place, name in enumerate(history) if name in waits}
-    return sorted(chosen.union(random.Random(0).sample(range(len(history)), _SAMPLE)))
+    return sorted(chosen.union(random.Random(0).sample(places, _SAMPLE)))
 
 
 @pytest.mark.parametrize("culprit", [0, 1])

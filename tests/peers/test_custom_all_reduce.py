@@ -3,7 +3,7 @@
 import pytest
 
 from tests.peers import checks
-from tests.peers.workers import Scene, switched
+from tests.peers.workers import STUCK, Scene, switched
 from tests.support.fake_nvml import make_machine
 
 GEFORCE = make_machine(2, p2p=True, name="NVIDIA GeForce RTX 5090", compute_capability=(12, 0))
@@ -49,11 +49,31 @@ def test_a_healthy_machine_still_registers_its_graphs_tensors(patched):
         ("open_mem_handle", {"symm_mem", "fi_ar"}),
         ("can_device_access_peer", {"symm_mem", "fi_ar"}),
         ("symmetric_empty", {"ca", "fi_ar"}),
-        ("rendezvous", {"ca", "fi_ar"}),
+        ("end_of_rendezvous", {"ca", "fi_ar"}),
     ],
 )
 def test_a_failure_on_one_rank_costs_all_ranks_that_path_and_no_more(stock, patched, call, left):
     scene = Scene(switched(2), faults={1: {call}})
-    assert any(isinstance(rank, str) for rank in stock(checks.started, scene))
+    healthy, culprit = stock(checks.started, scene)
+    assert healthy == STUCK
+    assert culprit == STUCK or not isinstance(culprit, str) or f"CUDA error in {call}" in culprit
     for rank in patched(checks.started_and_summed, scene):
         assert rank.paths == left and bool(rank.bytes_held) == ("ca" in left)
+
+
+def test_a_rank_that_leaves_the_others_inside_torchs_rendezvous_ends_the_start(stock, patched):
+    assert stock(checks.started, Scene(switched(2), faults={1: {"rendezvous"}})) == [STUCK] * 2
+    waiting, error = patched(checks.started, Scene(switched(2), faults={1: {"rendezvous"}}, fatal=True))
+    assert waiting == STUCK and error.startswith("OverlayError: Rank 1 failed")
+    assert error.endswith("invalid device ordinal. Start with --disable-custom-all-reduce.")
+
+
+def test_so_does_one_in_the_rendezvous_of_the_first_reduce_scatter(patched):
+    place = len(patched(checks.started, Scene(switched(2)))[1].history) + 1  # It allocates first.
+    waiting, error = patched(checks.reduce_scatter_buffer, Scene(switched(2), {1: {place}}, fatal=True))
+    assert waiting == STUCK and "CUDA error in rendezvous" in error and "--disable-custom-all-reduce" in error
+
+
+def test_a_rendezvous_that_fails_on_every_rank_costs_only_that_path(patched):
+    scene = Scene(switched(2), faults=dict.fromkeys(range(2), ("rendezvous",)))
+    assert [rank.paths for rank in patched(checks.started_and_summed, scene)] == [{"ca", "fi_ar"}] * 2

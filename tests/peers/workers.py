@@ -53,6 +53,8 @@ class Scene:
     variables: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
     """By path, such as "parallel_config.disable_custom_all_reduce"."""
+    fatal: bool = False
+    """Whether the first rank to raise ends the others, as it does in a server."""
 
 
 def prepare(model, emulator, stock):
@@ -127,7 +129,8 @@ def _main(check, scene, folder, group):
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     may_strand = _shared["stock"] and len(scene.faults) < group.size()
-    while thread.is_alive() and not (may_strand and (folder / "fault").exists()):
+    signal = "left.*" if scene.fatal else "fault"
+    while thread.is_alive() and not ((may_strand or scene.fatal) and any(folder.glob(signal))):
         thread.join(0.02)
     thread.join(_GRACE)
     result = outcome[0]
