@@ -115,6 +115,21 @@ def all_to_all(worker):
     return worker.config.parallel_config.all2all_backend
 
 
+def eplb_communicator(worker):
+    eplb = worker.config.parallel_config.eplb_config
+    return eplb.communicator, eplb.use_async
+
+
+def elastic(worker):
+    from vllm.platforms import current_platform
+
+    return worker.nccl_saw[0], eplb_communicator(worker), current_platform.is_fully_connected([0, 1])
+
+
+def ucx_transports(worker):
+    return os.environ.get("UCX_TLS")
+
+
 def nccl_variables(worker):
     return worker.nccl_saw
 

@@ -1,6 +1,9 @@
 """vLLM's other users of peer memory fall back with the plan, or are refused with the flag to change."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch.distributed as dist
 
 from tests.peers import checks
 from tests.peers.workers import Scene, switched
@@ -13,6 +16,8 @@ EXPERTS = {
     "parallel_config.tensor_parallel_size": 1,
     "parallel_config.prefill_context_parallel_size": 2,
 }
+EPLB = {"parallel_config.enable_eplb": True}
+PCIE = make_machine(2, p2p=True)
 
 
 def test_defaults_follow_the_plan(stock, patched):
@@ -41,6 +46,11 @@ def test_only_the_users_of_multicast_stop_when_it_fails(patched):
             "Use --moe-backend auto",
         ),
         ({"config": {"kernel_config.monokernel": True}}, "--monokernel", "Leave it out"),
+        (
+            {"config": EPLB | {"parallel_config.eplb_config.communicator": "nixl"}},
+            "--eplb-config.communicator nixl",
+            "In --eplb-config, set communicator to torch_gloo",
+        ),
         ({"variables": {"VLLM_USE_NCCL_SYMM_MEM": "1"}}, "VLLM_USE_NCCL_SYMM_MEM=1", "Set it to 0"),
     ],
 )
@@ -62,3 +72,56 @@ def test_an_all_to_all_that_vllm_chose_is_changed_and_not_refused(patched):
     }
     scene = Scene(switched(2), config=EXPERTS | OFF | chosen)
     assert patched(checks.all_to_all, scene) == ["allgather_reducescatter"] * 2
+
+
+def test_proved_access_over_pcie_is_not_nvlink(patched):
+    for error in patched(checks.all_to_all, Scene(PCIE, config={"kernel_config.monokernel": True})):
+        assert "it needs NVLink, and none joins GPU 0 to GPU 1" in error
+
+
+def test_an_eplb_communicator_that_vllm_chose_is_changed_and_not_refused(stock, patched):
+    apart, joined = (Scene(machine, config=EPLB) for machine in (make_machine(2), switched(2)))
+    assert stock(checks.eplb_communicator, apart) == [("nixl", True)] * 2
+    assert patched(checks.eplb_communicator, apart) == [("torch_gloo", True)] * 2
+    assert patched(checks.eplb_communicator, joined) == [("nixl", True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("machine", "expected"),
+    [
+        (switched(2), ({}, ("nixl", True), True)),
+        (PCIE, ({"NCCL_P2P_LEVEL": "NVL"}, ("pynccl", False), False)),
+        (
+            make_machine(2, p2p=True, name="NVIDIA GeForce RTX 5090"),
+            ({"NCCL_P2P_LEVEL": "NVL", "NCCL_GRAPH_REGISTER": "0"}, ("pynccl", False), False),
+        ),
+    ],
+)
+def test_an_elastic_server_goes_by_its_hosts_signs(patched, machine, expected):
+    assert elastic_start(patched, machine, {}) == [expected] * 2
+
+
+def test_an_elastic_server_obeys_the_switches(patched):
+    assert elastic_start(patched, switched(2), OFF) == [({}, ("pynccl", False), False)] * 2
+
+
+def elastic_start(vllm, machine, more):
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    elastic = {"parallel_config.enable_elastic_ep": True, "parallel_config._coord_store_port": store.port}
+    return vllm(checks.elastic, Scene(machine, config=EPLB | elastic | more))
+
+
+@pytest.mark.parametrize(
+    ("machine", "variables", "expected"),
+    [(PCIE, {}, "^cuda_ipc"), (switched(2), {}, None), (switched(1), {"NCCL_P2P_DISABLE": "1"}, "^cuda_ipc")],
+)
+def test_a_kv_connector_is_kept_off_peer_memory(patched, machine, variables, expected):
+    config = {"kv_transfer_config": SimpleNamespace(kv_connector="NixlConnector")}
+    ranks = patched(checks.ucx_transports, Scene(machine, variables=variables, config=config))
+    assert set(ranks) == {expected}
+
+
+def test_a_transfer_over_nvlink_is_refused_without_it(patched):
+    config = {"engram_config": SimpleNamespace(peer_group_size=4)}
+    for error in patched(checks.ucx_transports, Scene(PCIE, config=config)):
+        assert error.endswith("has NVLink. In --engram-config, set peer_group_transport to rdma.")

@@ -144,6 +144,7 @@ def _main(check, scene, folder, group):
 class Worker:
     def __init__(self, scene, group, on_fault):
         from vllm import distributed
+        from vllm.distributed import nixl_utils
         from vllm.distributed.device_communicators import pynccl
         from vllm.platforms import current_platform
         from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
@@ -166,6 +167,9 @@ class Worker:
         for path, value in scene.config.items():
             *parts, name = path.split(".")
             setattr(reduce(getattr, parts, self.config), name, value)
+        if self.config.parallel_config.enable_eplb:
+            nixl_utils.is_nixl_available = lambda: True
+            current_platform.check_and_update_eplb_config(self.config.parallel_config)
         self.nccl_saw = []
         """NCCL's variables, as each of its communicators was made."""
         make_nccl = pynccl.PyNcclCommunicator

@@ -27,6 +27,8 @@ COMMANDS = [
     "m -O 2 --hf-token --lora-modules a=b c=d --no-disable-custom-all-reduce",
     "m -n2 --ubatch-size 2 --monokernel --moe-backend triton --all2all-backend nixl_ep --enable-elastic-ep",
     "m --config={config}",
+    "m --enable-eplb --additional-config '{{\"a\": 1}}'",
+    "m --additional-config.a.b x --additional_config.a.c=[true] --additional-config {{}}",
     "--config {config} -pp 3",
     "other -tp 2 --config {config}",
 ]
@@ -97,8 +99,14 @@ def test_we_read_what_vllm_reads(vllm, command):
     (words, theirs), (_, plain) = vllm[0][command], vllm[0]["m"]
     defaults = asdict(ServeArguments())
     changed = {name: theirs[name] for name in defaults if theirs.get(name) != plain.get(name)}
-    model = theirs["model_tag"] or theirs["model"]
-    assert asdict(parse_arguments(words)) == defaults | changed | {"model": model}
+    model, ours = theirs["model_tag"] or theirs["model"], asdict(parse_arguments(words))
+    if ours["additional_config"]:
+        ours["additional_config"] = json.loads(ours["additional_config"])
+    if ours["kernel_config"]:  # vLLM makes an object of it.
+        [(key, value)] = json.loads(ours["kernel_config"]).items()
+        assert f"{key}={value}" in changed["kernel_config"]
+        changed["kernel_config"] = ours["kernel_config"]
+    assert ours == defaults | changed | {"model": model}
 
 
 @pytest.mark.parametrize("command", REFUSED)

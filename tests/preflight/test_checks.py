@@ -29,6 +29,8 @@ NETWORKED = replace(PCIE, host=Host(interfaces=("lo", "ens5")))
 COMPAT = {"VLLM_ENABLE_CUDA_COMPATIBILITY": "1"}
 SYMMETRIC = {"VLLM_USE_NCCL_SYMM_MEM": "1"}
 SPLIT_GROUP = {"VLLM_DISTRIBUTED_USE_SPLIT_GROUP": "1"}
+ACROSS_DP = "--engram-config.embedding_across_dp true"
+MNNVL = {"MC_FORCE_MNNVL": "1"}
 BY_BUS = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 SERVICE = {
     "VLLM_PORT": "tcp://10.0.0.7:8000",
@@ -191,7 +193,14 @@ CASES = {
         (IOMMU, "-pp 2", {}, "warning", "DMA-FQ"),
         (IOMMU, "-tp 2", {"NCCL_P2P_LEVEL": "SYS"}, "warning", "a probe"),
         (IOMMU, "-tp 2", {"NCCL_P2P_LEVEL": "NVL"}, None, ""),
-        (IOMMU, "-tp 2 --enable-elastic-ep", {}, "warning", "nothing probes it"),
+        (IOMMU, "-tp 2 --enable-elastic-ep", {}, "warning", "with no probe"),
+        (
+            IOMMU,
+            "-tp 2 --enable-elastic-ep",
+            {"NCCL_P2P_LEVEL": "SYS"},
+            "warning",
+            "probe with --enable-elastic",
+        ),
         (FORCED, "-tp 2", {}, "info", "with no probe"),
         (FORCED, "-pp 2", {"NCCL_P2P_LEVEL": "SYS"}, "warning", "NCCL_P2P_LEVEL=NVL"),
         (FORCED, "-tp 2", {"VLLM_OVERLAY_ALLREDUCE": "peer"}, "info", "unless a probe proves it"),
@@ -224,7 +233,25 @@ CASES = {
         (ISLANDS, "-tp 4 -dp 2 -ep --all2all-backend deepep_v2", {}, "error", "allgather_reducescatter"),
         (ISLANDS, "-dp 4 -ep --all2all-backend deepep_v2", {}, None, ""),
         (PCIE, "-dp 2 -ep --all2all-backend naive", {}, None, ""),
-        (PCIE, "-dp 2 -ep --all2all-backend deepep_v2 --enable-elastic-ep", {}, None, ""),
+        (IOMMU, "-dp 2 -ep --all2all-backend deepep_v2", {}, None, ""),
+        (IOMMU, "-dp 2 -ep --all2all-backend deepep_v2 --enable-elastic-ep", {}, "error", "no proved access"),
+        (HGX, "-dp 2 -ep --all2all-backend deepep_v2 --enable-elastic-ep", {}, None, ""),
+        (IOMMU, "-dp 2 -ep --all2all-backend flashinfer_nvlink_two_sided", {}, "error", "needs NVLink"),
+        (HGX, "-tp 16 -n 2 --moe-backend deep_gemm_mega_moe", {}, "warning", "several hosts"),
+        (HGX, "-tp 8 -pp 2 -n 2 --moe-backend deep_gemm_mega_moe", {}, None, ""),
+        (HGX, f"-dp 16 -n 2 {ACROSS_DP} --engram-config.cpu_offload false", {}, "warning", "across_dp"),
+        (HGX, f"-dp 16 -n 2 {ACROSS_DP}", {}, None, ""),
+        (PCIE, "-tp 2 --kernel-config '{\"monokernel\": true}'", {}, "error", "--kernel-config.monokernel"),
+        (PCIE, "-tp 2 --additional_config.decode_backend=latency_specialized", {}, "error", "Leave it out"),
+        (PCIE, "-tp 2 --kernel-config.moe_backend deep_gemm_mega_moe", {}, "error", "In --kernel-config"),
+        (PCIE, "-tp 2 --kernel-config.moe_backend deep_gemm_mega_moe --moe-backend triton", {}, None, ""),
+        (PCIE, "-tp 2 -sc.moe_backend deep_gemm_mega_moe", {}, "error", "In --speculative-config"),
+        (PCIE, "-tp 2 -ep --enable-eplb --eplb-config.communicator nixl", {}, "error", "torch_gloo"),
+        (PCIE, "-tp 2 -ep --enable-eplb", {}, None, ""),
+        (PCIE, "-tp 2 --enable-eplb --eplb-config.communicator [1] --kernel-config [ -sc 7", {}, None, ""),
+        (PCIE, "--engram-config.peer_group_size 4", {}, "error", "set peer_group_transport to rdma"),
+        (HGX, "--engram-config.peer_group_size 4", {}, None, ""),
+        (PCIE, "--kv-transfer-config.kv_connector MooncakeConnector", MNNVL, "error", "unset MC_FORCE_MNNVL"),
         (FORCED, "-pp 2", SPLIT_GROUP, "error", "NCCL_P2P_LEVEL=NVL"),
         (FORCED, "-pp 2", SPLIT_GROUP | {"NCCL_P2P_LEVEL": "NVL"}, None, ""),
         (IOMMU, "-pp 2", SPLIT_GROUP, None, ""),

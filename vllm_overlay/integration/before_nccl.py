@@ -12,24 +12,32 @@ from vllm.platforms import current_platform
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.integration import multicast_check
 from vllm_overlay.integration.opt_ins import check_opt_ins
-from vllm_overlay.integration.survey import survey_world
-from vllm_overlay.plan.world import keeps_graph_buffers_from_nccl, keeps_nccl_to_nvlink
+from vllm_overlay.integration.survey import survey_elastic_host, survey_world
+from vllm_overlay.integration.transfers import check_transfers
+from vllm_overlay.plan.world import World, keeps_graph_buffers_from_nccl, keeps_nccl_to_nvlink
 
 logger = logging.getLogger("vllm.overlay")
 
 
 def check_peer_access(config: VllmConfig) -> None:
-    """Elastic groups are left alone: ranks that join later have nobody to vote with."""
-    if not current_platform.is_cuda() or config.parallel_config.enable_elastic_ep:
+    if not current_platform.is_cuda():
         return
+    check_transfers(config)
     group = get_world_group()
-    if group.world_size < 2:
+    world: World | None
+    if config.parallel_config.enable_elastic_ep:
+        world = survey_elastic_host(config)
+        check_opt_ins(config, world)
+    elif group.world_size < 2:
         return
-    world = survey_world(config, group.device, group.cpu_group)
-    if world:
+    elif world := survey_world(config, group.device, group.cpu_group):
         check_opt_ins(config, world)
         size = config.parallel_config.tensor_parallel_size
         multicast_check.check_server(world, size, group.device, group.cpu_group)
+    _restrain_nccl(world)
+
+
+def _restrain_nccl(world: World | None) -> None:
     if world is None or keeps_graph_buffers_from_nccl(world):
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
     if world is None or keeps_nccl_to_nvlink(world):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch.distributed as dist
 
 from vllm_overlay.integration import group as tensor_parallel
-from vllm_overlay.integration.survey import current_world
+from vllm_overlay.integration.survey import current_world, elastic_host
 from vllm_overlay.integration.upstream_paths import UpstreamPaths
 from vllm_overlay.plan.decide import avoided_danger
 
@@ -35,7 +35,7 @@ def peer_memory_in(group: dist.ProcessGroup) -> bool:
 
 def nvlink() -> bool:
     """Whether GPUs that NVLink joins may use it outside NCCL."""
-    world = current_world()
+    world = current_world() or elastic_host()
     if world is None:
         return True
     request = world.request

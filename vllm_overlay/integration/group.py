@@ -102,7 +102,7 @@ class Group:
 
 
 def join(communicator: Any, stateless: bool) -> Group | None:
-    """Called by every CudaCommunicator. Elastic groups change their members, and keep vLLM's own paths."""
+    """Called by every CudaCommunicator. Stateless groups change their members, and get no plan."""
     global _current
     is_tensor_parallel = communicator.unique_name.split(":")[0] == "tp" and communicator.world_size > 1
     if not is_tensor_parallel or stateless or not current_platform.is_cuda():

@@ -47,8 +47,7 @@ def symmetric(
 
     def allocate(set_up: SetUp) -> Any:
         with set_up.step("allocate symmetric memory"):
-            tensor = library.empty(count, dtype=dtype, device=device)
-        return tensor
+            return library.empty(count, dtype=dtype, device=device)
 
     tensor = Vote(group).set_up("symmetric memory", allocate)
     if tensor is None:

@@ -17,12 +17,13 @@ from vllm_overlay.machine.live import read_machine
 from vllm_overlay.machine.model import Gpu, Machine
 from vllm_overlay.plan.decide import Plan, Request, expandable_segments, nccl_p2p_disabled
 from vllm_overlay.plan.peers import Pair
-from vllm_overlay.plan.world import HostFacts, World, pairs_to_probe
+from vllm_overlay.plan.world import HostFacts, World, one_host, pairs_to_probe
 from vllm_overlay.settings import read_settings
 
 logger = logging.getLogger("vllm.overlay")
 
 _world: World | None = None
+_elastic_host: World | None = None
 
 
 def survey_world(config: VllmConfig, device: torch.device, group: dist.ProcessGroup) -> World | None:
@@ -33,6 +34,22 @@ def survey_world(config: VllmConfig, device: torch.device, group: dist.ProcessGr
 
 def current_world() -> World | None:
     return _world
+
+
+def survey_elastic_host(config: VllmConfig) -> World:
+    """Ranks that join later have nobody to vote with, so each reads what all the ranks of its host can."""
+    global _elastic_host
+    _elastic_host = unproved_host(config)
+    return _elastic_host
+
+
+def elastic_host() -> World | None:
+    """It is numbered by GPU and not by rank, so no group's plan comes from it."""
+    return _elastic_host
+
+
+def unproved_host(config: VllmConfig) -> World:
+    return one_host(read_machine(), _request(config, 1), os.environ.get("NCCL_P2P_LEVEL") or None)
 
 
 def agree_on_plan(config: VllmConfig | None, device: torch.device, set_up: SetUp) -> Plan:

@@ -101,8 +101,8 @@ def avoided_danger(machine: Machine, choice: AllReduceChoice) -> str | None:
 
 
 def _across_hosts(machine: Machine, request: Request) -> Plan:
-    reason, fabrics = f"the group spans {request.hosts} hosts", {gpu.fabric_id for gpu in machine.gpus}
-    if len(fabrics) != 1 or None in fabrics:
+    reason = f"the group spans {request.hosts} hosts"
+    if not peers.on_one_fabric(machine.gpus):
         return Plan("nccl", False, (reason, "no NVLink fabric is seen between them"), one_host=False)
     return replace(_upstream(machine, request, reason), one_host=False, unicast_fusion=False)
 

@@ -1,9 +1,10 @@
 """Decides which GPUs may store into each other's memory."""
 
 import re
+from collections.abc import Iterable
 from itertools import permutations
 
-from vllm_overlay.machine.model import Machine, is_nvlink
+from vllm_overlay.machine.model import Gpu, Machine, is_nvlink
 
 Pair = tuple[int, int]
 """Positions in Machine.gpus: the one that stores, and the one whose memory it is."""
@@ -22,6 +23,11 @@ def sign_of_danger(machine: Machine) -> str | None:
 def is_bridged(machine: Machine) -> bool:
     """NVML shows a bridge between cards as it does a baseboard without switches. Only the name tells."""
     return any(not gpu.nvswitch and re.search(r"\b(NVL|PCIe)\b", gpu.name or "PCIe") for gpu in machine.gpus)
+
+
+def on_one_fabric(gpus: Iterable[Gpu]) -> bool:
+    fabrics = {gpu.fabric_id for gpu in gpus}
+    return len(fabrics) == 1 and None not in fabrics
 
 
 def claimed_pairs(machine: Machine) -> list[Pair]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 
-from vllm_overlay.machine.model import Machine
+from vllm_overlay.machine.model import Machine, is_nvlink
 from vllm_overlay.plan import peers
 from vllm_overlay.plan.decide import Plan, Request, avoided_danger, make_plan
 
@@ -39,25 +40,54 @@ class World:
         )
         return make_plan(host.machine.select(at), request, proved)
 
-    def obstacle(self, ranks: Sequence[int]) -> str | None:
-        """Why code that the user asked for cannot map memory among those of `ranks` that share a host."""
-        for host in self.hosts:
-            at = [position for position, rank in enumerate(host.ranks) if rank in ranks]
+    def obstacle(self, ranks: Sequence[int], nvlink: bool = False) -> str | None:
+        """Why code that the user asked for cannot map memory among those of `ranks` that share a host.
+
+        With `nvlink`, that code maps the memory of all of them, and access over PCIe is not enough.
+        """
+        for host, at in self._places(ranks):
             if len(at) < 2:
                 continue
-            if self.request.nccl_p2p_disabled:
-                return "NCCL_P2P_DISABLE=1 turns peer memory off"
-            if self.request.custom_all_reduce_disabled:
-                return "--disable-custom-all-reduce turns peer memory off"
-            if danger := avoided_danger(host.machine.select(at), self.request.allreduce):
-                return danger
-            safe = peers.safe_pairs(host.machine, host.proved or frozenset()) | peers.shared_pairs(
-                host.machine
-            )
-            for a, b in ((a, b) for a in at for b in at if a != b and (a, b) not in safe):
-                source, target = (host.machine.gpus[position].index for position in (a, b))
-                return f"GPU {source} has no proved access to the memory of GPU {target}"
-        return None
+            machine = host.machine
+            if ban := switched_off(self.request) or avoided_danger(
+                machine.select(at), self.request.allreduce
+            ):
+                return ban
+            safe = peers.safe_pairs(machine, host.proved or frozenset())
+            for a, b in permutations(at, 2):
+                source, target = machine.gpus[a].index, machine.gpus[b].index
+                if peers.same_gpu(machine, a, b):
+                    continue
+                if (a, b) not in safe:
+                    return f"GPU {source} has no proved access to the memory of GPU {target}"
+                if nvlink and is_nvlink(machine.link(a, b)) is False:
+                    return f"it needs NVLink, and none joins GPU {source} to GPU {target}"
+        return self.obstacle_between_hosts(ranks) if nvlink else None
+
+    def obstacle_between_hosts(self, ranks: Sequence[int]) -> str | None:
+        places = self._places(ranks)
+        if len(places) < 2:
+            return None
+        if not peers.on_one_fabric(host.machine.gpus[position] for host, at in places for position in at):
+            return "its ranks are on several hosts, and no NVLink fabric is seen between them"
+        return switched_off(self.request)
+
+    def _places(self, ranks: Sequence[int]) -> list[tuple[HostFacts, list[int]]]:
+        """Each host that has any of them, and their positions there."""
+        places = ((host, [at for at, rank in enumerate(host.ranks) if rank in ranks]) for host in self.hosts)
+        return [(host, at) for host, at in places if at]
+
+
+def one_host(machine: Machine, request: Request, nccl_level: str | None) -> World:
+    """For ranks that cannot meet: every GPU of their host, with nothing proved."""
+    ranks = tuple(range(len(machine.gpus)))
+    return World((HostFacts(ranks, machine),), replace(request, ranks=len(ranks)), nccl_level)
+
+
+def switched_off(request: Request) -> str | None:
+    if request.nccl_p2p_disabled:
+        return "NCCL_P2P_DISABLE=1 turns peer memory off"
+    return "--disable-custom-all-reduce turns peer memory off" if request.custom_all_reduce_disabled else None
 
 
 def pairs_to_probe(machine: Machine, request: Request, nccl_level: str | None) -> list[peers.Pair]:

@@ -63,6 +63,15 @@ class ServeArguments:
     """Only where it is spelt --config=FILE, which vLLM takes and does not read."""
     unrecognised: tuple[str, ...] = ()
     """No flag: the words that vLLM would refuse, without an unknown flag's values."""
+    enable_eplb: bool = False
+    eplb_config: str | None = None
+    """JSON, as are those below."""
+    kernel_config: str | None = None
+    additional_config: str | None = None
+    speculative_config: str | None = None
+    engram_config: str | None = None
+    kv_transfer_config: str | None = None
+    ec_transfer_config: str | None = None
 
     @property
     def ranks(self) -> int:

@@ -1,6 +1,8 @@
 """Sorts the words of a `vllm serve` command as vLLM's parser would, from a table of its flags."""
 
 import argparse
+import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -9,6 +11,9 @@ from typing import Any, NamedTuple, NoReturn
 
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.preflight.wording import listed
+
+_MAX_DEPTH = 64
+"""Of a dotted flag and of its value, well short of where `json` would run out of stack."""
 
 
 class Given(NamedTuple):
@@ -83,15 +88,30 @@ def _without_unknown_flags(words: Iterable[str]) -> tuple[list[str], list[str]]:
 
 def _plain(words: Sequence[str]) -> Iterator[str]:
     """Undoes vLLM's additions to argparse: underscores, -O3, and --flag.key VALUE."""
-    remaining = iter(words)
+    remaining, configs = iter(words), dict[str, dict[str, Any]]()
     for word in remaining:
         flag, equals, value = word.partition("=")
         if word.startswith("-O"):
             yield f"--optimization-level={word[2:].removeprefix('=') or next(remaining, '')}"
         elif re.match(r"--?[a-z][\w-]*\.", flag):
-            # One piece of a whole that is not put together here.
-            yield from (flag.partition(".")[0].replace("_", "-"), "")
-            if not equals:
-                next(remaining, None)
+            whole, *keys = flag.split(".")
+            whole, value = whole.replace("_", "-"), value if equals else next(remaining, "")
+            if whole.endswith("-config") or whole == "-sc":
+                _put(configs.setdefault(whole, {}), keys[:_MAX_DEPTH], value)
+            # One piece of a whole, which is unknown unless it follows below.
+            yield from (whole, "")
         else:
             yield flag.replace("_", "-") + equals + value if word.startswith("--") else word
+    # As in vLLM, the pieces replace any JSON that was given whole.
+    yield from (f"{whole}={json.dumps(config)}" for whole, config in configs.items())
+
+
+def _put(config: dict[str, Any], keys: list[str], text: str) -> None:
+    for key in keys[:-1]:
+        if not isinstance(config.get(key), dict):
+            config[key] = {}
+        config = config[key]
+    config[keys[-1]] = text
+    with contextlib.suppress(ValueError):
+        if text.count("[") + text.count("{") <= _MAX_DEPTH:
+            config[keys[-1]] = json.loads(text)

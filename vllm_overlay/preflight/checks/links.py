@@ -53,14 +53,14 @@ def unproved(s: Situation) -> Iterator[Finding]:
     claims, hedge = "claims" if s.machine.p2p else "may claim", "" if s.machine.links else "perhaps "
     doubtful = bool(types or s.machine.host.virtual_machine)
     level = s.environ.get("NCCL_P2P_LEVEL", "")[:200]
-    if s.arguments.enable_elastic_ep:
-        fix = "With --enable-elastic-ep nothing probes it. To keep NCCL off it: NCCL_P2P_LEVEL=NVL"
-    elif pairs_to_probe(s.local, s.request, level):
+    elastic = s.arguments.enable_elastic_ep
+    if not elastic and pairs_to_probe(s.local, s.request, level):
         fix = "Start-up keeps NCCL and our kernels off it unless a probe proves it."
     elif level:
         doubtful = True
         fix = (
-            f"Start-up does not probe this driver, and obeys {assignment('NCCL_P2P_LEVEL', level)}. "
+            f"Start-up does not probe {'with --enable-elastic-ep' if elastic else 'this driver'}, "
+            f"and obeys {assignment('NCCL_P2P_LEVEL', level)}. "
             "To keep NCCL off it: NCCL_P2P_LEVEL=NVL"
         )
     else:

@@ -1,46 +1,40 @@
-"""Features that map peer memory with no fallback. The workers refuse them, as integration/opt_ins.py says."""
+"""Features that map peer memory with no fallback. The workers refuse them, as plan/opt_ins.py says."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
-from vllm_overlay.plan.world import HostFacts, World, keeps_nccl_to_nvlink, pairs_to_probe
+from vllm_overlay.plan import opt_ins, transfers
+from vllm_overlay.plan.opt_ins import MEGA_MOE_BACKENDS as MEGA_MOE_BACKENDS
+from vllm_overlay.plan.world import HostFacts, World, keeps_nccl_to_nvlink, one_host, pairs_to_probe
 from vllm_overlay.preflight.finding import Finding, error_if
 from vllm_overlay.preflight.situation import Situation
 
-_PLAIN_ALL_TO_ALL = "allgather_reducescatter"
-_WITHOUT_PEER_MEMORY = (None, "auto", "naive", "pplx", "alltoall_batched", "passthrough", _PLAIN_ALL_TO_ALL)
-MEGA_MOE_BACKENDS = ("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm")
-_SYMMETRIC, _SPLIT_GROUP = "VLLM_USE_NCCL_SYMM_MEM", "VLLM_DISTRIBUTED_USE_SPLIT_GROUP"
-
-
-class _Feature(NamedTuple):
-    name: str
-    fix: str
-    spans_replicas: bool
-    certain: bool = True
-    """False where vLLM may not use it after all."""
+_SPLIT_GROUP = "VLLM_DISTRIBUTED_USE_SPLIT_GROUP"
+_ONE_SIDED = opt_ins.all_to_all("flashinfer_nvlink_one_sided")
+"""vLLM drops it by itself where FlashInfer lacks it."""
 
 
 def refused(s: Situation) -> Iterator[Finding]:
     """Supposes that the probe will pass. At start-up the workers, which know more, have the last word."""
-    given = s.arguments
-    if given.enable_elastic_ep or len(s.local.gpus) < 2:
+    if not s.local.gpus:
         return
-    # Replicas of a model without experts are servers apart.
-    count = len(s.local.gpus) if given.enable_expert_parallel else min(len(s.local.gpus), given.ranks)
-    machine, level = s.local.select(range(count)), s.environ.get("NCCL_P2P_LEVEL") or None
-    proved = frozenset(pairs_to_probe(machine, s.request, level)) or None
-    world = World((HostFacts(tuple(range(count)), machine, proved),), s.request, level)
-    sure = bool(s.given and machine.links) and not s.starting and given.nnodes == 1 and s.will_use(count)
+    given, asked = s.arguments, _asked(s)
+    world = _world(s, asked)
+    machine = world.hosts[0].machine
+    known = bool(s.given and machine.links) and not s.starting
+    sure = known and given.nnodes == 1 and s.will_use(len(machine.gpus))
 
-    for feature in _features(s):
-        judge = world
-        if feature.name.startswith(_SYMMETRIC):
-            judge = replace(world, request=replace(s.request, custom_all_reduce_disabled=False))
-        if obstacle := next(filter(None, map(judge.obstacle, _groups(s, count, feature))), None):
-            evidence = f"{feature.name} maps other GPUs' memory, but {obstacle}. The workers refuse that."
-            yield Finding("peer-memory-refused", error_if(sure and feature.certain), evidence, feature.fix)
+    for feature, obstacle in opt_ins.refusals(asked, world):
+        yield _finding(feature, obstacle, sure and feature != _ONE_SIDED)
+    if ban := transfers.nvlink_obstacle(s.machine, s.request):
+        configs = {
+            "--kv-transfer-config": _object(given.kv_transfer_config),
+            "--ec-transfer-config": _object(given.ec_transfer_config),
+            "--engram-config": _object(given.engram_config),
+        }
+        for feature in transfers.over_nvlink(configs, s.environ):
+            yield _finding(feature, ban, known and not given.placed_elsewhere)
     if _is_on(_SPLIT_GROUP, s) and keeps_nccl_to_nvlink(world):
         yield Finding(
             "peer-memory-refused",
@@ -51,32 +45,67 @@ def refused(s: Situation) -> Iterator[Finding]:
         )
 
 
-def _features(s: Situation) -> Iterator[_Feature]:
-    given = s.arguments
-    experts = given.enable_expert_parallel
-    exchanges = experts and given.data_parallel_size * given.prefill_context_parallel_size > 1
-    if exchanges and given.all2all_backend not in _WITHOUT_PEER_MEMORY:
-        yield _Feature(
-            f"--all2all-backend {given.all2all_backend}",
-            f"--all2all-backend {_PLAIN_ALL_TO_ALL}",
-            spans_replicas=True,
-            certain=given.all2all_backend != "flashinfer_nvlink_one_sided",
-        )
-    if (backend := (given.moe_backend or "").lower().replace("-", "_")) in MEGA_MOE_BACKENDS:
-        yield _Feature(f"--moe-backend {backend}", "--moe-backend auto", spans_replicas=True)
-    if given.monokernel:
-        yield _Feature("--monokernel", "--no-monokernel", spans_replicas=experts)
-    if _is_on(_SYMMETRIC, s):
-        yield _Feature(f"{_SYMMETRIC}=1", f"{_SYMMETRIC}=0", spans_replicas=exchanges)
+def _finding(feature: opt_ins.Feature, obstacle: str, certain: bool) -> Finding:
+    evidence = f"{feature.refusal(obstacle)} The workers refuse that."
+    return Finding("peer-memory-refused", error_if(certain), evidence, feature.change or f"{feature.advice}.")
 
 
-def _groups(s: Situation, count: int, feature: _Feature) -> list[list[int]]:
-    """The ranks of each pipeline stage, or of each tensor-parallel group."""
-    size, stages = s.arguments.tensor_parallel_size, s.arguments.pipeline_parallel_size
-    if not feature.spans_replicas:
-        return [list(range(start, start + size)) for start in range(0, count, size)]
-    width = size * s.arguments.prefill_context_parallel_size
-    return [[rank for rank in range(count) if rank // width % stages == stage] for stage in range(stages)]
+def _world(s: Situation, asked: opt_ins.OptIns) -> World:
+    """One more host like this one stands for all the others."""
+    given, level = s.arguments, s.environ.get("NCCL_P2P_LEVEL") or None
+    if asked.elastic:
+        return one_host(s.machine, s.request, level)
+    # Replicas of a model without experts are servers apart.
+    ranks = given.world if asked.expert_parallel or asked.embedding_in_peers else given.ranks
+    count = min(len(s.local.gpus), ranks)
+    machine = s.local.select(range(count))
+    proved = frozenset(pairs_to_probe(machine, s.request, level)) or None
+    starts = (0, count) if given.nnodes > 1 and count == given.local_ranks < ranks else (0,)
+    hosts = tuple(HostFacts(tuple(range(start, start + count)), machine, proved) for start in starts)
+    return World(hosts, s.request, level)
+
+
+def _asked(s: Situation) -> opt_ins.OptIns:
+    given, experts = s.arguments, s.arguments.enable_expert_parallel
+    kernel, engram = _object(given.kernel_config), _object(given.engram_config)
+    moe_backends = {"--moe-backend": _backend(given.moe_backend)}
+    if moe_backends["--moe-backend"] == "auto":
+        moe_backends["--kernel-config.moe_backend"] = _backend(kernel.get("moe_backend"))
+    draft = _object(given.speculative_config)
+    moe_backends["--speculative-config.moe_backend"] = _backend(draft.get("moe_backend"))
+    decode_backend = _object(given.additional_config).get("decode_backend")
+    monokernels = {
+        "--kernel-config.monokernel": kernel.get("monokernel") is True,
+        "--additional-config.decode_backend": decode_backend == "latency_specialized",
+        "--monokernel": given.monokernel,
+    }
+    return opt_ins.OptIns(
+        given.tensor_parallel_size,
+        given.prefill_context_parallel_size,
+        given.pipeline_parallel_size,
+        elastic=given.enable_elastic_ep,
+        expert_parallel=experts,
+        exchanges_tokens=experts and given.data_parallel_size * given.prefill_context_parallel_size > 1,
+        all2all_backend=given.all2all_backend,
+        moe_backends=moe_backends,
+        monokernel=next((flag for flag, on in monokernels.items() if on), None),
+        eplb_communicator=_object(given.eplb_config).get("communicator") if given.enable_eplb else None,
+        embedding_in_peers=engram.get("embedding_across_dp") is True and engram.get("cpu_offload") is False,
+        nccl_windows=_is_on(opt_ins.NCCL_WINDOWS, s),
+    )
+
+
+def _object(text: str | None) -> dict[str, Any]:
+    """Empty where it cannot be read: vLLM's parser says what is wrong with it."""
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _backend(name: object) -> str:
+    return name.lower().replace("-", "_") if isinstance(name, str) else "auto"
 
 
 def _is_on(name: str, s: Situation) -> bool:

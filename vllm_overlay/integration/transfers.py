@@ -1,0 +1,36 @@
+"""Keeps transfers between servers off peer memory that the plan would avoid, or refuses them."""
+
+import logging
+import os
+
+import torch.distributed as dist
+from vllm.config import VllmConfig
+
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.integration.survey import unproved_host
+from vllm_overlay.plan import transfers
+
+logger = logging.getLogger("vllm.overlay")
+
+_THROUGH_NIXL = ("kv_transfer_config", "ec_transfer_config", "weight_transfer_config")
+
+
+def check_transfers(config: VllmConfig) -> None:
+    """Runs before any connector exists, since UCX reads its variables once."""
+    given = {
+        f"--{name.replace('_', '-')}": vars(part)
+        for name in (*_THROUGH_NIXL, "engram_config")
+        if (part := getattr(config, name))
+    }
+    if not given:
+        return
+    world = unproved_host(config)
+    host, request = world.hosts[0].machine, world.request
+    if obstacle := transfers.nvlink_obstacle(host, request):
+        for feature in transfers.over_nvlink(given, os.environ):
+            raise OverlayError(f"{feature.refusal(obstacle)} {feature.advice}.")
+    may_use_nixl = any(getattr(config, name) for name in _THROUGH_NIXL)
+    if may_use_nixl and (change := transfers.ucx_transports(host, request, os.environ.get("UCX_TLS"))):
+        os.environ["UCX_TLS"] = change[0]
+        if dist.get_rank() == 0:
+            logger.info("UCX_TLS is now %s, because %s.", *change)

@@ -1,0 +1,123 @@
+"""The features that map peer memory and have no fallback, and what each needs of the machine."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from vllm_overlay.plan.world import World
+
+PLAIN_ALL_TO_ALL = "allgather_reducescatter"
+MEGA_MOE_BACKENDS = ("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm")
+NCCL_WINDOWS = "VLLM_USE_NCCL_SYMM_MEM"
+_WITHOUT_PEER_MEMORY = (None, "auto", "naive", "pplx", "alltoall_batched", "passthrough", PLAIN_ALL_TO_ALL)
+_LEAVE_OUT = "Leave it out"
+
+
+@dataclass(frozen=True)
+class OptIns:
+    """What the user asked for, as the workers read it from vLLM and the doctor from a command line."""
+
+    tensor_parallel_size: int = 1
+    prefill_context_parallel_size: int = 1
+    pipeline_parallel_size: int = 1
+    elastic: bool = False
+    expert_parallel: bool = False
+    exchanges_tokens: bool = False
+    all2all_backend: str | None = None
+    moe_backends: Mapping[str, str | None] = field(default_factory=dict)
+    """By the flag that names each."""
+    monokernel: str | None = None
+    """The flag that turns it on."""
+    eplb_communicator: str | None = None
+    embedding_in_peers: bool = False
+    """Whether Engram's tables lie in the GPUs of all the replicas."""
+    nccl_windows: bool = False
+
+    @property
+    def plain_eplb_communicator(self) -> str:
+        return "pynccl" if self.elastic else "torch_gloo"
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    advice: str
+    change: str | None = None
+    """The advice as a flag or a variable, where one does it."""
+    among: Literal["group", "stage"] = "stage"
+    """A tensor-parallel group, or a pipeline stage of every replica."""
+    needs: Literal["access", "nvlink", "fabric"] = "access"
+    """Proved access within each host; NVLink between all ranks; or NVLink only if they span hosts."""
+    nccls_own: bool = False
+
+    def refusal(self, obstacle: str) -> str:
+        return f"{self.name} maps other GPUs' memory, but {obstacle}."
+
+
+def refusals(asked: OptIns, world: World) -> Iterator[tuple[Feature, str]]:
+    """Each feature that cannot work, and why."""
+    for feature in _features(asked):
+        if found := obstacle(feature, asked, world):
+            yield feature, found
+
+
+def obstacle(feature: Feature, asked: OptIns, world: World) -> str | None:
+    """Judges every group, so that all ranks reach one verdict."""
+    if feature.nccls_own:
+        world = replace(world, request=replace(world.request, custom_all_reduce_disabled=False))
+    groups = _groups(feature, asked, world)
+    if feature.needs == "fabric":
+        return next(filter(None, map(world.obstacle_between_hosts, groups)), None)
+    return next(filter(None, (world.obstacle(ranks, feature.needs == "nvlink") for ranks in groups)), None)
+
+
+def all_to_all(backend: str) -> Feature:
+    """The others reach other hosts through the network."""
+    feature = choice("--all2all-backend", backend, PLAIN_ALL_TO_ALL)
+    return replace(feature, needs="nvlink") if backend.startswith("flashinfer_") else feature
+
+
+def eplb(communicator: str, asked: OptIns) -> Feature:
+    feature = choice("--eplb-config.communicator", communicator, asked.plain_eplb_communicator)
+    if asked.elastic:
+        feature = replace(feature, advice=f"{feature.advice}, and use_async to false")
+    return replace(feature, needs="nvlink") if communicator == "symm_mem" else feature
+
+
+def choice(flag: str, value: str, instead: str) -> Feature:
+    """A dotted flag would replace the rest of its JSON, so none is offered to paste."""
+    whole, _, key = flag.partition(".")
+    if key:
+        return Feature(f"{flag} {value}", f"In {whole}, set {key} to {instead}")
+    return Feature(f"{flag} {value}", f"Use {flag} {instead}", f"{flag} {instead}")
+
+
+def _features(asked: OptIns) -> Iterator[Feature]:
+    if asked.exchanges_tokens and asked.all2all_backend not in _WITHOUT_PEER_MEMORY:
+        yield all_to_all(str(asked.all2all_backend))
+    for flag, backend in asked.moe_backends.items():
+        if backend in MEGA_MOE_BACKENDS:
+            yield replace(choice(flag, str(backend), "auto"), needs="nvlink")
+    if asked.monokernel:
+        off = "--no-monokernel" if asked.monokernel == "--monokernel" else None
+        yield Feature(
+            asked.monokernel, _LEAVE_OUT, off, "stage" if asked.expert_parallel else "group", "nvlink"
+        )
+    if asked.eplb_communicator in ("nixl", "symm_mem"):
+        yield eplb(str(asked.eplb_communicator), asked)
+    # Within one host, and at any other size, vLLM has a fallback or uses collectives.
+    if asked.embedding_in_peers and asked.tensor_parallel_size == 1:
+        yield Feature("--engram-config.embedding_across_dp", _LEAVE_OUT, needs="fabric")
+    if asked.nccl_windows:
+        among: Literal["group", "stage"] = "stage" if asked.exchanges_tokens else "group"
+        yield Feature(f"{NCCL_WINDOWS}=1", "Set it to 0", f"{NCCL_WINDOWS}=0", among, nccls_own=True)
+
+
+def _groups(feature: Feature, asked: OptIns, world: World) -> Iterable[list[int]]:
+    """An elastic server may come to use any GPU."""
+    size, groups = asked.tensor_parallel_size, dict[int, list[int]]()
+    width = size * asked.prefill_context_parallel_size
+    for rank in sorted(rank for host in world.hosts for rank in host.ranks):
+        key = rank // size if feature.among == "group" else rank // width % asked.pipeline_parallel_size
+        groups.setdefault(0 if asked.elastic else key, []).append(rank)
+    return groups.values()
