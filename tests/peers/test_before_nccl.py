@@ -1,6 +1,7 @@
 """Peer access that is only claimed is proved before NCCL, or anything else, relies on it."""
 
 import json
+import tempfile
 
 import pytest
 
@@ -61,5 +62,7 @@ def test_islands_check_multicast_side_by_side_and_a_lone_gpu_only_votes(patched)
 
 def test_a_long_tmpdir_is_not_taken_for_broken_multicast(patched, tmp_path):
     (folder := tmp_path / ("x" * 108)).mkdir()
-    for rank in patched(checks.started, Scene(switched(2), variables={"TMPDIR": str(folder)})):
+    # vLLM's own sockets need a short path too, and have a variable for it.
+    variables = {"TMPDIR": str(folder), "VLLM_RPC_BASE_PATH": tempfile.gettempdir()}
+    for rank in patched(checks.started, Scene(switched(2), variables=variables)):
         assert rank.nccl_saw[0] == {} and "symm_mem" in rank.paths
