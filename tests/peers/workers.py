@@ -53,6 +53,8 @@ class Scene:
     variables: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
     """By path, such as "parallel_config.disable_custom_all_reduce"."""
+    fatal: bool = False
+    """Whether the first rank to raise ends the others, as it does in a server."""
 
 
 def prepare(model, emulator, stock):
@@ -127,7 +129,8 @@ def _main(check, scene, folder, group):
     thread = threading.Thread(target=work, daemon=True)
     thread.start()
     may_strand = _shared["stock"] and len(scene.faults) < group.size()
-    while thread.is_alive() and not (may_strand and (folder / "fault").exists()):
+    signal = "left.*" if scene.fatal else "fault"
+    while thread.is_alive() and not ((may_strand or scene.fatal) and any(folder.glob(signal))):
         thread.join(0.02)
     thread.join(_GRACE)
     result = outcome[0]
@@ -141,6 +144,7 @@ def _main(check, scene, folder, group):
 class Worker:
     def __init__(self, scene, group, on_fault):
         from vllm import distributed
+        from vllm.distributed import nixl_utils
         from vllm.distributed.device_communicators import pynccl
         from vllm.platforms import current_platform
         from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
@@ -163,6 +167,9 @@ class Worker:
         for path, value in scene.config.items():
             *parts, name = path.split(".")
             setattr(reduce(getattr, parts, self.config), name, value)
+        if self.config.parallel_config.enable_eplb:
+            nixl_utils.is_nixl_available = lambda: True
+            current_platform.check_and_update_eplb_config(self.config.parallel_config)
         self.nccl_saw = []
         """NCCL's variables, as each of its communicators was made."""
         make_nccl = pynccl.PyNcclCommunicator
