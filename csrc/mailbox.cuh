@@ -26,8 +26,9 @@ constexpr int kLineLanes = 4;   // whole 64-byte lines are written, which the ho
 constexpr u32 kAllLanes = ~0u;
 
 constexpr int kEagerPolls = 16;               // before a waiting warp backs off
-constexpr u64 kLongestNap = 50'000;           // nanoseconds, as are the next two
+constexpr u64 kLongestNap = 1'000'000;        // nanoseconds, as are the next three
 constexpr u64 kWatchAfter = 1'000'000;        // waited before Control is read at all
+constexpr u64 kLongestWatch = 20'000'000;     // between two reads of it
 constexpr u64 kLongestTick = 100'000'000;     // a longer one is the clock being set or the machine paused
 
 enum Fault : u32 { kNoFault, kLate, kGone, kOtherCall, kStoppedElsewhere };
@@ -135,13 +136,15 @@ class Channel {
       if (arrived()) return kNoFault;
 
     // Naps grow with the wait, so polls leave a narrow link to the writes and still add little delay.
+    // Control is read more rarely yet: many warps reading its one line stall all other work on the GPU.
     Patience patience;
-    for (u64 waited = 0, before = nanoseconds();;) {
+    for (u64 waited = 0, watch_at = kWatchAfter, before = nanoseconds();;) {
       __nanosleep(u32(min(waited / 32, kLongestNap)));
       const u64 now = nanoseconds();
       waited += min(now - before, kLongestTick);
       before = now;
-      const bool watches = lane_ == 0 && waited > kWatchAfter;
+      const bool watches = lane_ == 0 && waited > watch_at;
+      if (watches) watch_at = waited + min(waited, kLongestWatch);
       const u32 fault = __shfl_sync(kAllLanes, u32(watches ? watch(waited, patience) : kNoFault), 0);
       if (arrived()) return kNoFault;  // a peer may have sent its last message and then left
       if (fault) return Fault(fault);

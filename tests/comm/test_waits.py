@@ -25,6 +25,11 @@ def test_a_compiling_rank_is_waited_for_past_the_deadline(rig):
     assert rig.run(waits.one_compiles, 3) == [3, 3, 3]
 
 
+def test_a_long_wait_rarely_reads_the_line_that_all_warps_share(emulated_gpus):
+    reads, seconds = emulated_gpus.run(waits.one_is_late, 2)[0]
+    assert 0 < reads <= 6 + 50 * seconds
+
+
 def test_ranks_that_call_different_collectives_get_an_error_and_no_sum(rig):
     for kind, _, text in rig.run(waits.one_calls_something_else, 3):
         assert kind == "CommunicationError"

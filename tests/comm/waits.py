@@ -79,3 +79,11 @@ def an_early_stage_gives_up(rank):
             time.sleep(0.05)
     dist.barrier()
     return ran, list(rank.log)
+
+
+def one_is_late(rank):
+    """Returns how often the one waiting warp read Control, and for how long it may have waited."""
+    mailboxes, started = rank.mailboxes(), time.monotonic()
+    time.sleep(rank.number)
+    mailboxes.all_reduce("one_shot", *torch.zeros(2, 4))
+    return rank.fake.reads_of_the_deadline, time.monotonic() - started

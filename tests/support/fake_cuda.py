@@ -48,6 +48,10 @@ class FakeCuda:
         mappings = [*(mapping for mapping, _ in self.allocated.values()), *self.opened.values()]
         return sum(map(len, mappings)) + sum(self.pinned.values())
 
+    @property
+    def reads_of_the_deadline(self):
+        return self._emulator.reads_of_the_deadline()
+
     def install(self):
         for name in dir(self):
             if name.startswith("cu"):

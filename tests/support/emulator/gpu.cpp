@@ -48,6 +48,8 @@ bool halted;
 std::function<void()> kernel;
 std::vector<Store> in_flight;
 std::minstd_rand random_bits;
+const u64* watched;
+u32 watches;
 
 int this_warp() { return threadIdx.z * blockDim.y + threadIdx.y; }
 Fiber& this_fiber() { return fibers[this_warp()][threadIdx.x]; }
@@ -111,6 +113,7 @@ void run_block(int warps) {
 
 template <class Job>
 bool launch(void (*function)(Group, Job), const Group* group, const Job* job, u32 blocks, u32 teams) {
+  watched = &group->control->deadline;
   kernel = [=] { function(*group, *job); };
   gridDim.x = blocks, blockDim = {32, u32(group->size), teams};
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block(blockDim.y * teams);
@@ -132,7 +135,10 @@ void __syncthreads() { wait_at(block_barrier, block_threads); }
 void __nanosleep(u32 time) {
   if (threadIdx.x == 0) usleep(time / 1000);
 }
-u64 load_system(const u64* from) { return __atomic_load_n(from, __ATOMIC_SEQ_CST); }
+u64 load_system(const u64* from) {
+  watches += from == watched;
+  return __atomic_load_n(from, __ATOMIC_SEQ_CST);
+}
 void store_system(u64* to, u64 value) { in_flight.push_back({to, value}); }
 void halt() { halted = true; }
 
@@ -155,5 +161,6 @@ u64 nanoseconds() {
 
 extern "C" {
 void seed(u32 value) { random_bits.seed(value + 1); }
+u32 reads_of_the_deadline() { return watches; }
 LAUNCHER(AddNorm) LAUNCHER(AllReduce) LAUNCHER(Pieces) LAUNCHER(QkNorm) LAUNCHER(Staged) LAUNCHER(Wide)
 }
