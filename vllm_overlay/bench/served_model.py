@@ -8,8 +8,8 @@ from vllm_overlay.errors import OverlayError
 
 EXPERTS_A_TOKEN, VOCABULARY, CONTEXT = 2, 4096, 2048
 _ATTENTION_BYTES, _EXPERT_BYTES = 2 * 3072 * (2 * 6144 + 2 * 1024), 2 * 3 * 3072 * 1536
-_KV_BYTES = 4096 * (CONTEXT + 512)
-"""These three are for one layer, over all ranks."""
+_KV_BYTES = 4096 * 4096
+"""These three are for one layer, over all ranks. The cache holds 32 requests of 128 tokens."""
 _BYTES_A_RANK = 3 << 29
 """Room for its CUDA context, NCCL, activations and graphs."""
 

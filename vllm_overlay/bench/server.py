@@ -65,11 +65,23 @@ class Server:
 
     def complete(self, prompts: object, tokens: int, **more: object) -> Any:
         """The choices for prompts of token ids, greedily unless `more` says otherwise."""
-        body = {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
-        reply = self.post("/v1/completions", body | more)
+        reply = self.post("/v1/completions", _completion(prompts, tokens) | more)
         if reply.status != 200:
             raise ServerFailed(f"The server answered {reply.status}: {reply.text}")
         return reply.json()["choices"]
+
+    def stream(self, prompts: object, tokens: int) -> Iterator[Any]:
+        """The pieces of those choices as they arrive, with their `token_ids`."""
+        body = _completion(prompts, tokens) | {"stream": True, "return_token_ids": True}
+        with self._open("/v1/completions", json.dumps(body).encode(), 120) as response:
+            if response.status != 200:
+                raise ServerFailed(f"The server answered {response.status}: {response.read().decode()}")
+            for line in response:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "choices" not in event:
+                        raise ServerFailed(f"The server broke off its answer: {event}")
+                    yield from event["choices"]
 
     def wait_until_ready(self, timeout: float = START_SECONDS) -> None:
         self._wait("be ready", self.is_healthy, timeout)
@@ -93,13 +105,19 @@ class Server:
             return False
 
     def _request(self, path: str, data: bytes | None, timeout: float) -> Reply:
+        with self._open(path, data, timeout) as response:
+            return Reply(response.status, response.read().decode())
+
+    def _open(self, path: str, data: bytes | None, timeout: float) -> Any:
         request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
         try:
-            response = _NO_PROXY.open(request, timeout=timeout)
+            return _NO_PROXY.open(request, timeout=timeout)
         except urllib.error.HTTPError as error:
-            response = error
-        with response:
-            return Reply(response.status, response.read().decode())
+            return error
+
+
+def _completion(prompts: object, tokens: int) -> dict[str, object]:
+    return {"prompt": prompts, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
 @contextlib.contextmanager

@@ -2,7 +2,6 @@
 
 import math
 import os
-import random
 import re
 import tempfile
 import time
@@ -12,9 +11,9 @@ from typing import Any
 
 import torch
 
-from vllm_overlay.bench import fleet, profile
+from vllm_overlay.bench import fleet, profile, speed
 from vllm_overlay.bench.all_reduce import choose_rank_counts, describe_run
-from vllm_overlay.bench.served_model import EXPERTS_A_TOKEN, VOCABULARY, Pair, waves
+from vllm_overlay.bench.served_model import EXPERTS_A_TOKEN, Pair, waves
 from vllm_overlay.bench.server import START_SECONDS, Server, ServerFailed
 from vllm_overlay.machine.live import read_machine
 from vllm_overlay.machine.visible import visible_positions
@@ -23,7 +22,7 @@ from vllm_overlay.patching.diff import load_patches
 from vllm_overlay.patching.installation import Installation
 
 _REQUESTS = (1, 4, 32)
-_STEPS, _SHORT_PROMPT, _LONG_PROMPT, _REPEATS = 48, 8, 2000, 3
+_STEPS, _EAGER_STEPS = 96, 16
 _SIDES = {"overlay": False, "stock": True}
 _LOG_LINES = 30
 
@@ -54,7 +53,7 @@ def benchmark(
                 for pair in wave:
                     progress(f"timing {pair.name('servers')}")
                     for key, facts in _measure(folder, pair, servers):
-                        progress(", ".join(f"{word} {value}" for word, value in facts.items()))
+                        progress(", ".join(f"{k} {v}" for k, v in facts.items() if "kernels" not in k))
                         report[key].append(facts)
     return report
 
@@ -90,41 +89,31 @@ def _measure(folder: Path, pair: Pair, servers: dict[str, Server]) -> Iterator[t
     """Entries for the report's lists. The profile comes last, as it slows the servers."""
     sides = {side: servers[pair.name(side)] for side in _SIDES}
     for requests in _REQUESTS[:1] if pair.eager else _REQUESTS:
-        yield "eager_rows" if pair.eager else "rows", _row(pair.ranks, requests, sides)
+        yield "eager_rows" if pair.eager else "rows", _row(pair, requests, sides)
     if not pair.eager:
         yield "groups", _group(folder, pair, sides)
 
 
-def _row(ranks: int, requests: int, sides: dict[str, Server]) -> dict[str, Any]:
-    speeds = {f"{side}_tokens_per_s": _tokens_a_second(server, requests) for side, server in sides.items()}
-    return {"ranks": ranks, "requests": requests, **speeds}
+def _row(pair: Pair, requests: int, sides: dict[str, Server]) -> dict[str, Any]:
+    row: dict[str, Any] = {"ranks": pair.ranks, "requests": requests}
+    for side, server in sides.items():
+        steps = _EAGER_STEPS if pair.eager else _STEPS
+        row[f"{side}_tokens_per_s"] = speed.tokens_a_second(server, requests, steps)
+    return row
 
 
 def _group(folder: Path, pair: Pair, sides: dict[str, Server]) -> dict[str, Any]:
     plan = re.search(r"vllm-overlay plan for \d+ ranks: (.*)", sides["overlay"].log)
-    return {
+    group = {
         "ranks": pair.ranks,
         "experts": pair.experts,
         "shared_gpu": pair.ranks > torch.cuda.device_count(),
         "plan": plan and plan[1],
         "nccl_transports": fleet.nccl_transports(folder, pair.name("stock")),
-        **{f"{side}_first_token_s": round(_seconds(s, 1, _LONG_PROMPT, 1), 4) for side, s in sides.items()},
-        **{f"{side}_step_ms": profile.step_milliseconds(server) for side, server in sides.items()},
+        **{f"{side}_first_token_s": speed.first_token_seconds(server) for side, server in sides.items()},
     }
-
-
-def _tokens_a_second(server: Server, requests: int) -> float:
-    """Leaves out the first token, and with it the cost of a request."""
-    first, whole = (_seconds(server, requests, _SHORT_PROMPT, tokens) for tokens in (2, 2 + _STEPS))
-    return round(requests * _STEPS / (whole - first), 1)
-
-
-def _seconds(server: Server, requests: int, length: int, tokens: int) -> float:
-    """The best of a few, as the first may compile a kernel."""
-    times, chance = [], random.Random(0)
-    for _ in range(_REPEATS + (tokens <= 2)):
-        prompts = [chance.choices(range(8, VOCABULARY), k=length) for _ in range(requests)]
-        started = time.perf_counter()
-        server.complete(prompts, tokens)
-        times.append(time.perf_counter() - started)
-    return min(times)
+    for side, server in sides.items():
+        kernels = profile.kernels_in_a_step(server)
+        group[f"{side}_step_ms"] = profile.step_milliseconds(kernels)
+        group[f"{side}_kernels"] = profile.costliest(kernels)
+    return group

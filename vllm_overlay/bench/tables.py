@@ -70,7 +70,7 @@ def show_serving(report: dict[str, Any]) -> None:
         console.print(f"{group['ranks']} ranks {where}: a long prompt's first token took {waits}.")
         for side, whose in (("overlay", "Our"), ("stock", "Stock's")):
             if step := group.get(f"{side}_step_ms"):
-                times = f"{step['collectives']} ms in collectives, {step['other_kernels']} in other kernels"
+                times = ", ".join(f"{kind.replace('_', ' ')} {time} ms" for kind, time in step.items())
                 console.print(f"  {whose} decode step: {times}.")
     console.print(_NO_PEER_ACCESS)
 

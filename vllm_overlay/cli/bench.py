@@ -54,7 +54,7 @@ def main(argv: list[str]) -> int:
         choices=range(1, _LAYERS + 1),
         default=_LAYERS,
         metavar="N",
-        help=f"each takes 155 to 325 MB a server, and two servers run at once (default: {_LAYERS})",
+        help=f"each takes 160 to 330 MB a server, and two servers run at once (default: {_LAYERS})",
     )
     serve.add_argument(
         "--together", action="store_true", help="start as many servers at once as the GPUs hold: faster"

@@ -2,14 +2,13 @@
 
 import os
 import time
-from collections import defaultdict
 from pathlib import Path
 
 import torch
 from cuda.bindings import runtime
 from vllm.v1.worker import gpu_worker
 
-from vllm_overlay.bench import nccl
+from vllm_overlay.bench import nccl, profile
 
 
 class Worker(gpu_worker.Worker):
@@ -26,15 +25,14 @@ class Worker(gpu_worker.Worker):
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         self._trace.start()
 
-    def stop_trace(self) -> dict[str, list[float]]:
-        """Each kernel's calls, and their microseconds in all."""
+    def stop_trace(self) -> profile.Kernels:
         torch.cuda.synchronize()
         self._trace.stop()
-        kernels = defaultdict(list)
-        for event in self._trace.events() or ():
-            if event.device_type == torch.autograd.DeviceType.CUDA:
-                kernels[event.name].append(event.device_time)
-        return {name: [len(times), sum(times)] for name, times in kernels.items()}
+        return profile.summarize(
+            (event.name, event.time_range.start, event.time_range.end)
+            for event in self._trace.events() or ()
+            if event.device_type == torch.autograd.DeviceType.CUDA
+        )
 
     def _wait_at(self, gate: str) -> None:
         path = Path(os.environ["FLEET_GATES"], gate)

@@ -1,0 +1,47 @@
+"""What `bench --serve` makes of a server's tokens and kernels."""
+
+import pytest
+
+from tests.support.server import serve
+from vllm_overlay.bench import profile, speed
+from vllm_overlay.bench.server import ServerFailed
+from vllm_overlay.bench.speed import Arrival
+
+
+def decoding(request, times, tokens=1):
+    return [Arrival(time, request, tokens) for time in times]
+
+
+def test_only_the_time_in_which_all_requests_decode_counts():
+    waits_for_the_others_prompt = decoding(0, [0, 5, 10, 10.5, 11, 11.5])
+    ends_alone = decoding(1, [10.01, 10.51, 11.01, 11.51, 11.52, 11.53])
+    assert speed.steady_rate(waits_for_the_others_prompt + ends_alone) == pytest.approx(4)
+
+
+def test_tokens_that_arrive_together_all_count():
+    assert speed.steady_rate(decoding(0, [0, 1, 2], tokens=3)) == 3
+
+
+def test_requests_that_took_turns_give_no_figure():
+    with pytest.raises(ServerFailed, match="never decoded all 2 requests at once"):
+        speed.steady_rate(decoding(0, [0, 1, 2]) + decoding(1, [3, 4, 5]))
+
+
+@pytest.mark.server
+def test_every_token_of_a_real_server_is_seen_to_arrive(tiny_minimax):
+    with serve(tiny_minimax, "--skip-tokenizer-init") as server:
+        arrived = speed.arrivals(server, 3, 40)
+        with pytest.raises(ServerFailed, match="answered 400"):
+            speed.arrivals(server, 1, 10_000)
+    assert [sum(each.tokens for each in arrived if each.request == n) for n in range(3)] == [40] * 3
+
+
+def test_a_profile_counts_an_overlap_once_and_leaves_out_the_first_steps_wait():
+    def step(start, wait=0):
+        return [("one_shot_bfloat16", start - wait, start + 2000), ("gemm", start + 500, start + 7000)]
+
+    trace = step(0, wait=10**6) + [launch for number in range(1, 8) for launch in step(number * 8000)]
+    kernels = profile.summarize(trace)
+    assert profile.step_milliseconds(kernels) == {"collectives": 16, "other_kernels": 40, "idle": 8}
+    assert profile.costliest(kernels)[0] == {"kernel": "gemm", "calls": 8, "us": 40_000}
+    assert profile.summarize([]) == {}
