@@ -116,14 +116,20 @@ def all_to_all(worker):
 
 
 def eplb_communicator(worker):
-    eplb = worker.config.parallel_config.eplb_config
-    return eplb.communicator, eplb.use_async
+    return worker.config.parallel_config.eplb_config.communicator, ucx_transports(worker)
 
 
 def elastic(worker):
     from vllm.platforms import current_platform
 
     return worker.nccl_saw[0], eplb_communicator(worker), current_platform.is_fully_connected([0, 1])
+
+
+def embedding_in_peers(worker):
+    from vllm_overlay.integration.opt_ins import _asked
+
+    worker.config.engram_config = SimpleNamespace(embedding_across_dp=True, cpu_offload=False)
+    return _asked(worker.config).embedding_in_peers
 
 
 def ucx_transports(worker):

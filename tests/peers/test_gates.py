@@ -47,8 +47,14 @@ def test_only_the_users_of_multicast_stop_when_it_fails(patched):
         ),
         ({"config": {"kernel_config.monokernel": True}}, "--monokernel", "Leave it out"),
         (
-            {"config": EPLB | {"parallel_config.eplb_config.communicator": "nixl"}},
-            "--eplb-config.communicator nixl",
+            {
+                "config": EPLB
+                | {
+                    "parallel_config.eplb_config.communicator": "symm_mem",
+                    "parallel_config.eplb_config.use_async": False,
+                }
+            },
+            "--eplb-config.communicator symm_mem",
             "In --eplb-config, set communicator to torch_gloo",
         ),
         ({"variables": {"VLLM_USE_NCCL_SYMM_MEM": "1"}}, "VLLM_USE_NCCL_SYMM_MEM=1", "Set it to 0"),
@@ -79,21 +85,21 @@ def test_proved_access_over_pcie_is_not_nvlink(patched):
         assert "it needs NVLink, and none joins GPU 0 to GPU 1" in error
 
 
-def test_an_eplb_communicator_that_vllm_chose_is_changed_and_not_refused(stock, patched):
+def test_eplbs_nixl_is_kept_off_peer_memory_that_is_not_proved(stock, patched):
     apart, joined = (Scene(machine, config=EPLB) for machine in (make_machine(2), switched(2)))
-    assert stock(checks.eplb_communicator, apart) == [("nixl", True)] * 2
-    assert patched(checks.eplb_communicator, apart) == [("torch_gloo", True)] * 2
-    assert patched(checks.eplb_communicator, joined) == [("nixl", True)] * 2
+    assert stock(checks.eplb_communicator, apart) == [("nixl", None)] * 2
+    assert patched(checks.eplb_communicator, apart) == [("nixl", "^cuda_ipc")] * 2
+    assert patched(checks.eplb_communicator, joined) == [("nixl", None)] * 2
 
 
 @pytest.mark.parametrize(
     ("machine", "expected"),
     [
-        (switched(2), ({}, ("nixl", True), True)),
-        (PCIE, ({"NCCL_P2P_LEVEL": "NVL"}, ("pynccl", False), False)),
+        (switched(2), ({}, ("nixl", None), True)),
+        (PCIE, ({"NCCL_P2P_LEVEL": "NVL"}, ("nixl", "^cuda_ipc"), False)),
         (
             make_machine(2, p2p=True, name="NVIDIA GeForce RTX 5090"),
-            ({"NCCL_P2P_LEVEL": "NVL", "NCCL_GRAPH_REGISTER": "0"}, ("pynccl", False), False),
+            ({"NCCL_P2P_LEVEL": "NVL", "NCCL_GRAPH_REGISTER": "0"}, ("nixl", "^cuda_ipc"), False),
         ),
     ],
 )
@@ -102,7 +108,7 @@ def test_an_elastic_server_goes_by_its_hosts_signs(patched, machine, expected):
 
 
 def test_an_elastic_server_obeys_the_switches(patched):
-    assert elastic_start(patched, switched(2), OFF) == [({}, ("pynccl", False), False)] * 2
+    assert elastic_start(patched, switched(2), OFF) == [({}, ("nixl", "^cuda_ipc"), False)] * 2
 
 
 def elastic_start(vllm, machine, more):
@@ -125,3 +131,11 @@ def test_a_transfer_over_nvlink_is_refused_without_it(patched):
     config = {"engram_config": SimpleNamespace(peer_group_size=4)}
     for error in patched(checks.ucx_transports, Scene(PCIE, config=config)):
         assert error.endswith("has NVLink. In --engram-config, set peer_group_transport to rdma.")
+
+
+@pytest.mark.parametrize(
+    ("model", "reads"), [("DeepseekV41ForCausalLM", True), ("Qwen4ExpForCausalLM", False)]
+)
+def test_only_deepseek_reads_an_engram_table_from_its_peers(patched, model, reads):
+    scene = Scene(switched(2), config={"model_config._architecture": model})
+    assert patched(checks.embedding_in_peers, scene) == [reads] * 2

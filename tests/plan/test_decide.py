@@ -196,3 +196,10 @@ def test_multicast_is_checked_across_hosts_only_for_a_group_that_would_use_it(fa
     machine = make_machine(2, islands=[(0, 1)], nvswitch=True, fabric_id=fabric)
     world = World((HostFacts((0, 1), machine), HostFacts((2, 3), machine)), Request(4))
     assert multicast_teams(world, size) == expected
+
+
+@pytest.mark.parametrize(("nccls", "vllms", "teams"), [(1, 1, []), (1, 0, [(0, 1)]), (0, 1, [(0, 1)])])
+def test_multicast_is_not_touched_where_all_its_users_are_off(nccls, vllms, teams):
+    request = Request(2, nccl_multicast_disabled=nccls, custom_all_reduce_disabled=vllms)
+    world = World((HostFacts((0, 1), make_machine(2, islands=[(0, 1)], nvswitch=True)),), request)
+    assert multicast_teams(world, 2)[0] == teams

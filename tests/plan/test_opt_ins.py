@@ -55,7 +55,7 @@ NVLINK = ACCESS | FABRIC | {"proved PCIe"}
         (OptIns(4, monokernel="--monokernel"), NVLINK),
         (OptIns(1, monokernel="--monokernel"), set()),
         (OptIns(1, monokernel="--monokernel", elastic=True), NVLINK),
-        (OptIns(eplb_communicator="nixl"), ACCESS),
+        (OptIns(eplb_communicator="nixl"), set()),
         (OptIns(eplb_communicator="symm_mem"), NVLINK),
         (OptIns(eplb_communicator="torch_gloo"), set()),
         (OptIns(embedding_in_peers=True), FABRIC),

@@ -127,6 +127,7 @@ def test_we_refuse_what_vllm_refuses(vllm, command):
         ("--swap-space 4 -tp 2 m", "m", "--swap-space"),
         ("--swap-space=4 m -tp 2", "m", "--swap-space"),
         ("--model m --api-keys one two -tp 2", "m", "--api-keys"),
+        ("-tp 2 --foo-config.x 1", None, "--foo-config"),
         ("-tp 2 -sw 4", None, "-sw"),
         ("""-tp 2 '--rope-scaling={"factor": 4}' --model m""", "m", "--rope-scaling"),
     ],

@@ -85,6 +85,7 @@ def _request(config: VllmConfig | None, ranks: int) -> Request:
         custom_all_reduce_disabled=bool(config and config.parallel_config.disable_custom_all_reduce),
         dual_batch_overlap=bool(config and config.parallel_config.use_ubatching),
         remapped_memory=sleeps or expandable_segments(os.environ),
+        nccl_multicast_disabled=os.environ.get("NCCL_NVLS_ENABLE") == "0",
     )
 
 

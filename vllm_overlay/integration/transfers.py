@@ -31,6 +31,11 @@ def check_transfers(config: VllmConfig) -> None:
             raise OverlayError(f"{feature.refusal(obstacle)} {feature.advice}.")
     may_use_nixl = any(getattr(config, name) for name in _THROUGH_NIXL)
     if may_use_nixl and (change := transfers.ucx_transports(host, request, os.environ.get("UCX_TLS"))):
-        os.environ["UCX_TLS"] = change[0]
+        keep_ucx_off_peer_memory(change[1])
+
+
+def keep_ucx_off_peer_memory(reason: str) -> None:
+    if kept := transfers.without_peer_memory(os.environ.get("UCX_TLS")):
+        os.environ["UCX_TLS"] = kept
         if dist.get_rank() == 0:
-            logger.info("UCX_TLS is now %s, because %s.", *change)
+            logger.warning("UCX_TLS is now %s, so NIXL goes through the network, because %s.", kept, reason)

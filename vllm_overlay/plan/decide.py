@@ -33,6 +33,7 @@ class Request:
     dual_batch_overlap: bool = False
     remapped_memory: bool = False
     """Whether sleep mode or expandable segments back tensors with memory that CUDA IPC cannot export."""
+    nccl_multicast_disabled: bool = False
 
 
 @dataclass(frozen=True)

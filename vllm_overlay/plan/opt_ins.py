@@ -11,6 +11,7 @@ MEGA_MOE_BACKENDS = ("deep_gemm_mega_moe", "flashinfer_moe_ep_cutedsl", "flashin
 NCCL_WINDOWS = "VLLM_USE_NCCL_SYMM_MEM"
 _WITHOUT_PEER_MEMORY = (None, "auto", "naive", "pplx", "alltoall_batched", "passthrough", PLAIN_ALL_TO_ALL)
 _LEAVE_OUT = "Leave it out"
+_ELASTIC = " (--enable-elastic-ep judges every GPU that nvidia-smi shows, and probes none)"
 
 
 @dataclass(frozen=True)
@@ -30,12 +31,8 @@ class OptIns:
     """The flag that turns it on."""
     eplb_communicator: str | None = None
     embedding_in_peers: bool = False
-    """Whether Engram's tables lie in the GPUs of all the replicas."""
+    """Whether Engram's tables lie in the GPUs of all the replicas, and are read from there."""
     nccl_windows: bool = False
-
-    @property
-    def plain_eplb_communicator(self) -> str:
-        return "pynccl" if self.elastic else "torch_gloo"
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def refusals(asked: OptIns, world: World) -> Iterator[tuple[Feature, str]]:
     """Each feature that cannot work, and why."""
     for feature in _features(asked):
         if found := obstacle(feature, asked, world):
-            yield feature, found
+            yield feature, found + (_ELASTIC if asked.elastic and found.startswith("GPU") else "")
 
 
 def obstacle(feature: Feature, asked: OptIns, world: World) -> str | None:
@@ -77,11 +74,10 @@ def all_to_all(backend: str) -> Feature:
     return replace(feature, needs="nvlink") if backend.startswith("flashinfer_") else feature
 
 
-def eplb(communicator: str, asked: OptIns) -> Feature:
-    feature = choice("--eplb-config.communicator", communicator, asked.plain_eplb_communicator)
-    if asked.elastic:
-        feature = replace(feature, advice=f"{feature.advice}, and use_async to false")
-    return replace(feature, needs="nvlink") if communicator == "symm_mem" else feature
+def nixl_obstacle(asked: OptIns, world: World) -> str | None:
+    """Why EPLB's NIXL must do without peer memory. It has other transports, so it is never refused."""
+    feature = Feature("EPLB", "")
+    return obstacle(feature, asked, world) if asked.eplb_communicator == "nixl" else None
 
 
 def choice(flag: str, value: str, instead: str) -> Feature:
@@ -103,11 +99,12 @@ def _features(asked: OptIns) -> Iterator[Feature]:
         yield Feature(
             asked.monokernel, _LEAVE_OUT, off, "stage" if asked.expert_parallel else "group", "nvlink"
         )
-    if asked.eplb_communicator in ("nixl", "symm_mem"):
-        yield eplb(str(asked.eplb_communicator), asked)
+    if asked.eplb_communicator == "symm_mem":
+        instead = "nixl" if asked.elastic else "torch_gloo"
+        yield replace(choice("--eplb-config.communicator", "symm_mem", instead), needs="nvlink")
     # Within one host, and at any other size, vLLM has a fallback or uses collectives.
     if asked.embedding_in_peers and asked.tensor_parallel_size == 1:
-        yield Feature("--engram-config.embedding_across_dp", _LEAVE_OUT, needs="fabric")
+        yield Feature("--engram-config.embedding_across_dp on DeepSeek-V4.1", _LEAVE_OUT, needs="fabric")
     if asked.nccl_windows:
         among: Literal["group", "stage"] = "stage" if asked.exchanges_tokens else "group"
         yield Feature(f"{NCCL_WINDOWS}=1", "Set it to 0", f"{NCCL_WINDOWS}=0", among, nccls_own=True)

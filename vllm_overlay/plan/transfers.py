@@ -18,17 +18,20 @@ def ucx_transports(host: Machine, request: Request, given: str | None) -> tuple[
     """A UCX_TLS that keeps NIXL off peer memory, and why. The user's own stands where it is only unproved."""
     reason = _ban(host, request)
     if not (reason or given) and peers.claimed_pairs(host):
-        reason = "peer access over PCIe cannot be proved between servers"
-    if not reason:
-        return None
+        reason = "peer access over PCIe cannot be proved between servers (UCX_TLS=all opts back in)"
+    return (kept, reason) if reason and (kept := without_peer_memory(given)) else None
+
+
+def without_peer_memory(given: str | None) -> str | None:
+    """What UCX_TLS must become, or None if it may stay."""
     names = (given or "all").split(",")
     if "all" in names:
-        return f"^{_IPC}", reason
+        return f"^{_IPC}"
     if names[0].startswith("^"):
-        return None if _IPC in str(given) else (f"{given},{_IPC}", reason)
+        return None if _IPC in str(given) else f"{given},{_IPC}"
     # `cuda` stands for all of CUDA's transports.
     kept = ",".join("cuda_copy" if name == "cuda" else name for name in names if name != _IPC)
-    return None if kept == given else (kept or f"^{_IPC}", reason)
+    return None if kept == given else kept or f"^{_IPC}"
 
 
 def over_nvlink(configs: Mapping[str, Mapping[str, Any]], environ: Mapping[str, str]) -> Iterator[Feature]:

@@ -120,6 +120,8 @@ def keeps_graph_buffers_from_nccl(world: World) -> bool:
 
 def multicast_teams(world: World, tensor_parallel_size: int) -> tuple[list[tuple[int, ...]], bool]:
     """The ranks to check together, so that all of NCCL's groups are covered; and whether none spans hosts."""
+    if world.request.nccl_multicast_disabled and world.request.custom_all_reduce_disabled:
+        return [], True
     ranks, size = range(world.request.ranks), tensor_parallel_size
     plans = {(group := tuple(ranks[at : at + size])): world.plan_for(group) for at in ranks[::size]}
     if any(plan.peer_memory and not plan.one_host for plan in plans.values()):

@@ -47,7 +47,7 @@ def sort_words(words: Sequence[str]) -> tuple[dict[str, Given], list[str]]:
     given = vars(namespace)
     if (model := given.pop("model_tag")) is not None:
         given["model"] = Given("MODEL", model)
-    return given, unknown + left_over
+    return given, [*dict.fromkeys(unknown), *left_over]
 
 
 def spellings() -> frozenset[str]:

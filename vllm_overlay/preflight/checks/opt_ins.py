@@ -75,7 +75,7 @@ def _asked(s: Situation) -> opt_ins.OptIns:
     moe_backends["--speculative-config.moe_backend"] = _backend(draft.get("moe_backend"))
     decode_backend = _object(given.additional_config).get("decode_backend")
     monokernels = {
-        "--kernel-config.monokernel": kernel.get("monokernel") is True,
+        "--kernel-config.monokernel": _truth(kernel.get("monokernel")),
         "--additional-config.decode_backend": decode_backend == "latency_specialized",
         "--monokernel": given.monokernel,
     }
@@ -90,7 +90,8 @@ def _asked(s: Situation) -> opt_ins.OptIns:
         moe_backends=moe_backends,
         monokernel=next((flag for flag, on in monokernels.items() if on), None),
         eplb_communicator=_object(given.eplb_config).get("communicator") if given.enable_eplb else None,
-        embedding_in_peers=engram.get("embedding_across_dp") is True and engram.get("cpu_offload") is False,
+        embedding_in_peers=_truth(engram.get("embedding_across_dp"))
+        and not _truth(engram.get("cpu_offload", True)),
         nccl_windows=_is_on(opt_ins.NCCL_WINDOWS, s),
     )
 
@@ -102,6 +103,11 @@ def _object(text: str | None) -> dict[str, Any]:
     except (ValueError, RecursionError):
         return {}
     return value if isinstance(value, dict) else {}
+
+
+def _truth(value: object) -> bool:
+    """As pydantic reads a boolean."""
+    return str(value).lower() in ("1", "on", "t", "true", "y", "yes")
 
 
 def _backend(name: object) -> str:
