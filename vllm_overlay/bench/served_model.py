@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vllm_overlay.comm.mailboxes import ceiling
 from vllm_overlay.errors import OverlayError
 
 EXPERTS_A_TOKEN, VOCABULARY, CONTEXT = 2, 4096, 2048
@@ -36,7 +37,7 @@ class Pair:
 
     def bytes_on_the_fullest(self, gpus: int) -> int:
         weights = self.layers * (_ATTENTION_BYTES + self.experts * _EXPERT_BYTES) // self.ranks
-        return 2 * -(-self.ranks // gpus) * (weights + self.kv_bytes_a_rank + _BYTES_A_RANK)
+        return 2 * ceiling(self.ranks, gpus) * (weights + self.kv_bytes_a_rank + _BYTES_A_RANK)
 
     def save_config(self, folder: Path) -> Path:
         """transformers' defaults are the real model's widths."""

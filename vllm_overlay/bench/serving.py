@@ -42,11 +42,7 @@ def benchmark(
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for wave in planned:
-            members = {
-                pair.name(side): _member(folder, pair, stock)
-                for pair in wave
-                for side, stock in _SIDES.items()
-            }
+            members = {name: member for pair in wave for name, member in _members(folder, pair).items()}
             progress(f"starting {', '.join(members)}")
             with fleet.start(members, folder, lambda _: None) as servers:
                 _await(servers)
@@ -64,13 +60,14 @@ def _smallest_gpu() -> float:
     return min(filter(None, sizes), default=math.inf)
 
 
-def _member(folder: Path, pair: Pair, stock: bool) -> fleet.Member:
+def _members(folder: Path, pair: Pair) -> dict[str, fleet.Member]:
+    model = pair.save_config(folder / pair.name("model"))
     flags = (
         *("--load-format", "dummy", "--skip-tokenizer-init", "--max-num-seqs", str(max(_REQUESTS))),
         *("--kv-cache-memory-bytes", str(pair.kv_bytes_a_rank)),
         *(("--enforce-eager",) if pair.eager else ("--cudagraph-capture-sizes", *map(str, _REQUESTS))),
     )
-    return fleet.Member(pair.save_config(folder / pair.name("model")), pair.ranks, stock, flags)
+    return {pair.name(side): fleet.Member(model, pair.ranks, stock, flags) for side, stock in _SIDES.items()}
 
 
 def _await(servers: dict[str, Server]) -> None:

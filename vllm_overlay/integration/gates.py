@@ -7,7 +7,7 @@ import torch.distributed as dist
 from vllm_overlay.integration import group as tensor_parallel
 from vllm_overlay.integration.survey import current_world, elastic_host
 from vllm_overlay.integration.upstream_paths import UpstreamPaths
-from vllm_overlay.plan.decide import avoided_danger
+from vllm_overlay.plan.world import peer_memory_ban
 
 
 def paths() -> UpstreamPaths | None:
@@ -36,11 +36,4 @@ def peer_memory_in(group: dist.ProcessGroup) -> bool:
 def nvlink() -> bool:
     """Whether GPUs that NVLink joins may use it outside NCCL."""
     world = current_world() or elastic_host()
-    if world is None:
-        return True
-    request = world.request
-    return not (
-        request.nccl_p2p_disabled
-        or request.custom_all_reduce_disabled
-        or any(avoided_danger(host.machine, request.allreduce) for host in world.hosts)
-    )
+    return world is None or not any(peer_memory_ban(host.machine, world.request) for host in world.hosts)

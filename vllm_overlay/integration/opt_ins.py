@@ -23,11 +23,11 @@ def check_opt_ins(config: VllmConfig, world: World) -> None:
 
 def _asked(config: VllmConfig) -> opt_ins.OptIns:
     parallel, kernel, engram = config.parallel_config, config.kernel_config, config.engram_config
-    is_moe = config.model_config is None or config.model_config.is_moe
+    model = config.model_config
+    is_moe = model is None or model.is_moe
+    in_gpus = engram and engram.embedding_across_dp and not engram.cpu_offload
     # Other models share their tables out through collectives.
-    reads_peers = (
-        engram and config.model_config and config.model_config.architecture == "DeepseekV41ForCausalLM"
-    )
+    reads_peers = in_gpus and model and model.architecture == "DeepseekV41ForCausalLM"
     return opt_ins.OptIns(
         parallel.tensor_parallel_size,
         parallel.prefill_context_parallel_size,
@@ -42,9 +42,7 @@ def _asked(config: VllmConfig) -> opt_ins.OptIns:
         },
         monokernel="--monokernel (decode_backend=latency_specialized)" if kernel.monokernel else None,
         eplb_communicator=parallel.eplb_config.communicator if parallel.enable_eplb else None,
-        embedding_in_peers=bool(
-            engram and reads_peers and engram.embedding_across_dp and not engram.cpu_offload
-        ),
+        embedding_in_peers=bool(reads_peers),
         nccl_windows=envs.VLLM_USE_NCCL_SYMM_MEM,
     )
 

@@ -31,11 +31,15 @@ def check_transfers(config: VllmConfig) -> None:
             raise OverlayError(f"{feature.refusal(obstacle)} {feature.advice}.")
     may_use_nixl = any(getattr(config, name) for name in _THROUGH_NIXL)
     if may_use_nixl and (change := transfers.ucx_transports(host, request, os.environ.get("UCX_TLS"))):
-        keep_ucx_off_peer_memory(change[1])
+        _set_ucx_transports(*change)
 
 
 def keep_ucx_off_peer_memory(reason: str) -> None:
     if kept := transfers.without_peer_memory(os.environ.get("UCX_TLS")):
-        os.environ["UCX_TLS"] = kept
-        if dist.get_rank() == 0:
-            logger.warning("UCX_TLS is now %s, so NIXL goes through the network, because %s.", kept, reason)
+        _set_ucx_transports(kept, reason)
+
+
+def _set_ucx_transports(kept: str, reason: str) -> None:
+    os.environ["UCX_TLS"] = kept
+    if dist.get_rank() == 0:
+        logger.warning("UCX_TLS is now %s, so NIXL goes through the network, because %s.", kept, reason)

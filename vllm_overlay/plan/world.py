@@ -26,7 +26,7 @@ class World:
     """NCCL_P2P_LEVEL, as the user set it."""
 
     def plan_for(self, ranks: Sequence[int]) -> Plan:
-        hosts = [host for host in self.hosts if set(host.ranks).intersection(ranks)]
+        hosts = [host for host, _ in self._places(ranks)]
         request = replace(self.request, ranks=len(ranks), hosts=len(hosts))
         if len(hosts) > 1:
             gpus = {
@@ -49,9 +49,7 @@ class World:
             if len(at) < 2:
                 continue
             machine = host.machine
-            if ban := switched_off(self.request) or avoided_danger(
-                machine.select(at), self.request.allreduce
-            ):
+            if ban := peer_memory_ban(machine.select(at), self.request):
                 return ban
             safe = peers.safe_pairs(machine, host.proved or frozenset())
             for a, b in permutations(at, 2):
@@ -70,7 +68,7 @@ class World:
             return None
         if not peers.on_one_fabric(host.machine.gpus[position] for host, at in places for position in at):
             return "its ranks are on several hosts, and no NVLink fabric is seen between them"
-        return switched_off(self.request)
+        return _switched_off(self.request)
 
     def _places(self, ranks: Sequence[int]) -> list[tuple[HostFacts, list[int]]]:
         """Each host that has any of them, and their positions there."""
@@ -84,7 +82,12 @@ def one_host(machine: Machine, request: Request, nccl_level: str | None) -> Worl
     return World((HostFacts(ranks, machine),), replace(request, ranks=len(ranks)), nccl_level)
 
 
-def switched_off(request: Request) -> str | None:
+def peer_memory_ban(machine: Machine, request: Request) -> str | None:
+    """Why nothing but NCCL may map a peer's memory, whatever the wiring."""
+    return _switched_off(request) or avoided_danger(machine, request.allreduce)
+
+
+def _switched_off(request: Request) -> str | None:
     if request.nccl_p2p_disabled:
         return "NCCL_P2P_DISABLE=1 turns peer memory off"
     return "--disable-custom-all-reduce turns peer memory off" if request.custom_all_reduce_disabled else None

@@ -50,6 +50,15 @@ def sort_words(words: Sequence[str]) -> tuple[dict[str, Given], list[str]]:
     return given, [*dict.fromkeys(unknown), *left_over]
 
 
+def json_object(text: str | None) -> dict[str, Any] | None:
+    """A flag's JSON: empty if it was not given, and None where it cannot be read."""
+    try:
+        value = {} if text is None else json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None
+
+
 def spellings() -> frozenset[str]:
     return frozenset(_parser()._option_string_actions)
 

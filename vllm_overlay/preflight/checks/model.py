@@ -1,13 +1,12 @@
 """Whether the model's shapes divide among the ranks."""
 
-import json
 import re
 import shlex
 from collections.abc import Iterator
-from typing import Any
 
 from vllm_overlay.preflight.checks import driver
 from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.flags import json_object
 from vllm_overlay.preflight.model_config import Unreachable, read_config
 from vllm_overlay.preflight.shapes import Layout, Shapes
 from vllm_overlay.preflight.situation import Situation
@@ -40,7 +39,7 @@ def shapes(s: Situation) -> Iterator[Finding]:
     if config is None or "speculators_config" in config:  # That is the draft's, and names the real model.
         return
     yield from driver.marlin(s, config)
-    overrides = _overrides(arguments.hf_overrides)
+    overrides = json_object(arguments.hf_overrides)
     model = Shapes.of(config, overrides or {})
     for check in (_tensor_split, _pipeline_split, _other_splits):
         yield from check(s, model, sure=overrides is not None)
@@ -142,12 +141,3 @@ def _pipeline_split(s: Situation, model: Shapes, sure: bool) -> Iterator[Finding
             f"that add up to the model's {model.layers} layers.",
             f"unset {_PARTITION}",
         )
-
-
-def _overrides(text: str | None) -> dict[str, Any] | None:
-    """None where they cannot be read, and so may change any shape."""
-    try:
-        overrides = {} if text is None else json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return overrides if isinstance(overrides, dict) else None

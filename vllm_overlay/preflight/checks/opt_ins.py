@@ -1,6 +1,5 @@
 """Features that map peer memory with no fallback. The workers refuse them, as plan/opt_ins.py says."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ from vllm_overlay.plan import opt_ins, transfers
 from vllm_overlay.plan.opt_ins import MEGA_MOE_BACKENDS as MEGA_MOE_BACKENDS
 from vllm_overlay.plan.world import HostFacts, World, keeps_nccl_to_nvlink, one_host, pairs_to_probe
 from vllm_overlay.preflight.finding import Finding, error_if
+from vllm_overlay.preflight.flags import json_object
 from vllm_overlay.preflight.situation import Situation
 
 _SPLIT_GROUP = "VLLM_DISTRIBUTED_USE_SPLIT_GROUP"
@@ -98,11 +98,7 @@ def _asked(s: Situation) -> opt_ins.OptIns:
 
 def _object(text: str | None) -> dict[str, Any]:
     """Empty where it cannot be read: vLLM's parser says what is wrong with it."""
-    try:
-        value = json.loads(text or "{}")
-    except (ValueError, RecursionError):
-        return {}
-    return value if isinstance(value, dict) else {}
+    return json_object(text) or {}
 
 
 def _truth(value: object) -> bool:
