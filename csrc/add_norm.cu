@@ -12,6 +12,7 @@ struct AddNorm {
   int rows, width;         // in Vectors
   int gemma;               // scales by 1 + weight, and does not round before it
   float epsilon;
+  u32 stagger;             // cycles between the starts of two warp groups
 };
 
 // The add and the norm of summed rows. The whole block makes it, and calls it together.
@@ -109,6 +110,7 @@ __device__ void duplex_add_norm(const Group& group, const AddNorm& job) {
   extern "C" __global__ void __launch_bounds__(32 * kMaxWarps, 1)                \
       name##_##Format(const __grid_constant__ Group group, const AddNorm job) {  \
     pdl_prologue(group, job);                                                    \
+    start_in_turn(job.stagger);                                                  \
     __VA_ARGS__(group, job);                                                     \
   }
 #define KERNEL(Format)                                       \

@@ -7,6 +7,7 @@ struct AllReduce {
   Vector* output;
   u64 bytes;
   u32 island, counterparts;  // sets of ranks: this one's island, and those with its place in theirs
+  u32 stagger;               // cycles between the starts of two blocks
 };
 
 // For islands of one size. Each rank sums its share of its island's tensors, swaps that with its counterparts,
@@ -48,6 +49,7 @@ __device__ void duplex(const Group& group, Call call, Parts parts, Span input, S
       name##_##Format(const __grid_constant__ Group group, const AllReduce job) {              \
     __shared__ Vector parts[kMaxRanks][32];                                                    \
     pdl_prologue(group, job);                                                                  \
+    start_in_turn(job.stagger);                                                                \
     name<Format>(group, __VA_ARGS__, parts, {job.input, job.bytes}, {job.output, job.bytes});  \
   }
 #define KERNEL(Format)                                           \

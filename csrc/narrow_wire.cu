@@ -28,13 +28,30 @@ class Cell {
       if (i < Wire::kVectors || header == kVerbatim) store_system(first_ + i * width_, packed.at[i]);
   }
 
-  __device__ Tile receive() const {
-    Tile tile = {};
-    const u16 header = load_system(header_);
+  // What every Tile sends. The loads are in flight until `open` needs them.
+  struct Packet {
+    Vector at[Wire::kVectors];
+    u16 header;
+  };
+
+  __device__ Packet load() const {
+    Packet packet;
+    packet.header = load_system(header_);
 #pragma unroll
-    for (int i = 0; i < kTileVectors; ++i)
-      if (i < Wire::kVectors || header == kVerbatim) tile.at[i] = load_system(first_ + i * width_);
-    if (header != kVerbatim) Wire::unpack(tile, header);
+    for (int i = 0; i < Wire::kVectors; ++i) packet.at[i] = load_system(first_ + i * width_);
+    return packet;
+  }
+
+  __device__ Tile open(const Packet& packet) const {
+    Tile tile = {};
+#pragma unroll
+    for (int i = 0; i < Wire::kVectors; ++i) tile.at[i] = packet.at[i];
+    if (packet.header != kVerbatim) {
+      Wire::unpack(tile, packet.header);
+    } else {
+#pragma unroll
+      for (int i = Wire::kVectors; i < kTileVectors; ++i) tile.at[i] = load_system(first_ + i * width_);
+    }
     return tile;
   }
 
@@ -42,6 +59,24 @@ class Cell {
   Vector* const first_;
   u16* const header_;
   const u32 width_;
+};
+
+// A sum of Tiles, in fp32. It starts at minus zero, the one number that changes no other when it is added.
+template <class Format>
+class Sum {
+ public:
+  __device__ void add(const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < kTileVectors; ++i) at_[i].add(tile.at[i]);
+  }
+
+  __device__ Tile rounded() const { return {{at_[0].packed(), at_[1].packed(), at_[2].packed(), at_[3].packed()}}; }
+
+ private:
+  static constexpr u64 kSigns = 0x8000800080008000;
+  __device__ static Numbers<Format> start() { return Numbers<Format>(Vector{kSigns, kSigns}); }
+
+  Numbers<Format> at_[kTileVectors] = {start(), start(), start(), start()};
 };
 
 template <class Format, class Wire>
@@ -61,40 +96,42 @@ __device__ void narrow_wire(const Group& group, const NarrowWire& job) {
         return Cell<Wire>(job.staging + owner * job.part + row * Cell<Wire>::row_vectors(job.width), job.width, offset);
       };
 
-      for (int owner = 0; exists(step) && owner < group.size; ++owner) {
-        if (owner == group.rank) continue;
-        Tile tile = job.input[index(owner, step)];
-        const u16 header = Wire::pack(tile);
-        cell(owner, group.rank, step).send(tile, header);
-      }
-      if (const int chunk = step - 1; exists(chunk)) {
-        auto part_of = [&](int writer) {
-          return writer == group.rank ? job.input[index(writer, chunk)] : cell(group.rank, writer, chunk).receive();
-        };
-        Tile tile = part_of(0);
-        Numbers<Format> sums[] = {Numbers<Format>(tile.at[0]), Numbers<Format>(tile.at[1]),
-                                  Numbers<Format>(tile.at[2]), Numbers<Format>(tile.at[3])};
-        for (int writer = 1; writer < group.size; ++writer) {
-          tile = part_of(writer);
-#pragma unroll
-          for (int i = 0; i < kTileVectors; ++i) sums[i].add(tile.at[i]);
+      const int sent = step, summed = step - 1, fetched = step - 2;
+      Sum<Format> sum;
+
+      // Each turn writes between its reads, so that both directions of the link stay busy. The parts come in rank
+      // order. The ranks take the owners in different orders, since reads of one line wait for each other.
+      for (int turn = 0; turn < group.size - 1; ++turn) {
+        const int writer = turn + (turn >= group.rank), owner = (group.rank + 1 + turn) % group.size;
+        typename Cell<Wire>::Packet part = {}, theirs = {};
+        if (exists(summed)) part = cell(group.rank, writer, summed).load();
+        if (exists(fetched)) theirs = cell(owner, owner, fetched).load();
+        if (exists(sent)) {
+          Tile tile = job.input[index(owner, sent)];
+          const u16 header = Wire::pack(tile);
+          cell(owner, group.rank, sent).send(tile, header);
         }
-#pragma unroll
-        for (int i = 0; i < kTileVectors; ++i) tile.at[i] = sums[i].packed();
-        const u16 header = Wire::pack(tile);
-        cell(group.rank, group.rank, chunk).send(tile, header);
-        if (header != kVerbatim) Wire::unpack(tile, header);  // the owner keeps what the others will read
-        job.output[index(group.rank, chunk)] = tile;
+        if (exists(summed)) {
+          if (turn == group.rank) sum.add(job.input[index(group.rank, summed)]);
+          sum.add(cell(group.rank, writer, summed).open(part));
+        }
+        if (exists(fetched)) job.output[index(owner, fetched)] = cell(owner, owner, fetched).open(theirs);
       }
-      for (int owner = 0; exists(step - 2) && owner < group.size; ++owner)
-        if (owner != group.rank) job.output[index(owner, step - 2)] = cell(owner, owner, step - 2).receive();
+      if (exists(summed)) {
+        if (group.rank == group.size - 1) sum.add(job.input[index(group.rank, summed)]);
+        Tile tile = sum.rounded();
+        const u16 header = Wire::pack(tile);
+        cell(group.rank, group.rank, summed).send(tile, header);
+        if (header != kVerbatim) Wire::unpack(tile, header);  // the owner keeps what the others will read
+        job.output[index(group.rank, summed)] = tile;
+      }
     }
     end_step(channel);
   }
 }
 
 #define KERNEL_OF(name, Format, Wire)                                                \
-  extern "C" __global__ void __launch_bounds__(32 * kMaxRanks, 2)                    \
+  extern "C" __global__ void __launch_bounds__(32 * kPipelineWarps, 1)               \
       name##_##Format(const __grid_constant__ Group group, const NarrowWire job) {   \
     pdl_prologue(group, job);                                                        \
     narrow_wire<Format, Wire>(group, job);                                           \

@@ -8,6 +8,7 @@
 #include "mailbox.cuh"
 
 constexpr int kPipelineSlots = 2;
+constexpr int kPipelineWarps = 16;  // at most, in a block. That fills an SM, so a few blocks leave the rest to a GEMM.
 
 template <class Act>
 __device__ void for_others(const Group& group, Act act) {

@@ -59,7 +59,7 @@ __device__ void pipelined(const Group& group, const Pipelined& job) {
 }
 
 #define KERNEL(Format)                                                                \
-  extern "C" __global__ void __launch_bounds__(32 * kMaxRanks, 2)                     \
+  extern "C" __global__ void __launch_bounds__(32 * kPipelineWarps, 1)                \
       pipelined_##Format(const __grid_constant__ Group group, const Pipelined job) {  \
     pdl_prologue(group, job);                                                         \
     pipelined<Format>(group, job);                                                    \

@@ -37,6 +37,11 @@ struct Turns {
   }
 };
 
+// Holds each warp group back for `stagger` cycles longer than the one before it. On PCIe a read may not pass an
+// earlier write. So if all write at once, the link's two directions take turns; in turn, the first read while the
+// last still write.
+__device__ inline void start_in_turn(u32 stagger) { spin(stagger * (blockIdx.x * blockDim.z + threadIdx.z)); }
+
 // One shot: every rank sends everything to every other.
 template <class Format>
 __device__ void one_shot(const Group& group, Call call, Turns turns, Parts parts, Span input, Span output) {

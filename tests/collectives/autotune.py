@@ -240,8 +240,8 @@ def with_a_wrong_winner(rank, winner):
     """`winner` is timed fastest, and rank 1 gets wrong sums at its setting alone. Returns the table."""
     small, large = all_reduce.launch, pipelined.algorithms
 
-    def wrong_small(mailboxes, kernel, source, result, poll_delay=0, turns=1):
-        small(mailboxes, kernel, source, result, poll_delay, turns)
+    def wrong_small(mailboxes, kernel, source, result, poll_delay=0, **grid):
+        small(mailboxes, kernel, source, result, poll_delay, **grid)
         rank.fake.enqueue(lambda: result[-1].add_(poll_delay == 600))
 
     def wrong_transfer(right, dtype, pieces, sums, all_sums, piece):
@@ -250,7 +250,7 @@ def with_a_wrong_winner(rank, winner):
 
     def wrong_large(*arguments):
         return [
-            replace(each, run=partial(wrong_transfer, each.run)) if each.setting == 64 else each
+            replace(each, run=partial(wrong_transfer, each.run)) if each.setting == 32 else each
             for each in large(*arguments)
         ]
 

@@ -71,7 +71,7 @@ def test_no_rank_calls_nccl_after_another_has_failed(emulated_gpus):
     assert healthy == failed and set(failed) == {256}
 
 
-HOST_METHODS = {"one-shot", "two-shot", "duplex", "copy engine", "pipelined", "packed"}
+HOST_METHODS = {"one-shot", "two-shot", "staggered", "duplex", "copy engine", "pipelined", "packed"}
 PEER_METHODS = {"peer one-shot", "peer two-shot"}
 
 
@@ -104,7 +104,7 @@ def test_peer_memory_that_fails_leaves_the_host_path(emulated_gpus, check, cause
     ("winner", "serves", "lost"),
     [
         ("pipelined/8", ("pipelined/8",), None),
-        ("pipelined/64", ("two-shot/0",), "the algorithms for large tensors"),
+        ("pipelined/32", ("two-shot/0",), "the algorithms for large tensors"),
         ("one-shot/600", None, "the host all-reduce"),
     ],
 )

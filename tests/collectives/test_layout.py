@@ -26,7 +26,7 @@ OWN_CONSTANTS = {
     "all_reduce": {"kDuplexChannels": layout.MAX_WARP_GROUPS // layout.MAX_DUPLEX_WARP_GROUPS},
     "qk_norm": {"kTokensPerMessage": qk_norm.TOKENS_PER_MESSAGE},
     "narrow_wire": {"sizeof(Tile)": layout.TILE_BYTES},
-    "pipelined": {"kPipelineSlots": pipelined.SLOTS},
+    "pipelined": {"kPipelineSlots": pipelined.SLOTS, "kPipelineWarps": pipelined.WARPS},
 }
 
 

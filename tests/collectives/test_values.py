@@ -82,7 +82,7 @@ def test_the_soak_sees_a_wrong_value(real_gpus):
 def test_a_short_soak_of_the_norms_and_wires_finds_only_the_planted_value(rig):
     calls = 8 if rig.emulator else 1000
     for made, wrong in rig.run(soak_streams.soak, 2, calls, True):
-        assert list(made.values()) == [calls] * 8 and wrong == 1
+        assert list(made.values()) == [calls] * 9 and wrong == 1
 
 
 @pytest.mark.gpu

@@ -13,8 +13,6 @@ from vllm_overlay.collectives.runtime.launcher import FORMATS
 from vllm_overlay.collectives.runtime.layout import TILE_BYTES, VECTOR_BYTES, Job, KernelSpec, fields
 from vllm_overlay.collectives.runtime.mailboxes import Mailboxes
 from vllm_overlay.distributed.host_memory import HostMemory
-from vllm_overlay.plan.decide import MAX_RANKS
-from vllm_overlay.utils.sizes import cdiv
 
 _HEADER_BYTES = 2
 
@@ -31,22 +29,22 @@ def algorithms(
     kernel: KernelSpec,
     mailboxes: Mailboxes,
     staging: HostMemory,
-    grids: tuple[int, ...] = (8, 16, 32, 48),
-    chunk: int = 16 << 10,
+    grids: tuple[int, ...] = pipelined.GRIDS,
+    chunk: int | None = None,
 ) -> list[Algorithm]:
     """One Transfer for each grid. A number format that `kernel` does not take goes by the pipelined one."""
-    width, warp_groups = chunk // TILE_BYTES, MAX_RANKS // mailboxes.size
-    slot_bytes = width * (TILE_BYTES + _HEADER_BYTES) * mailboxes.size
-    assert width * _HEADER_BYTES % VECTOR_BYTES == 0
-    assert max(grids) * pipelined.SLOTS * slot_bytes <= staging.part_bytes
+    part, room = staging.part_bytes // VECTOR_BYTES, staging.part_bytes // (TILE_BYTES + _HEADER_BYTES)
 
     def transfer(plain: Algorithm, dtype: torch.dtype, source: int, _: int, result: int, piece: int) -> None:
         if FORMATS[dtype] not in kernel.formats:
             plain.run(dtype, source, 0, result, piece)
             return
-        part, tiles = staging.part_bytes // VECTOR_BYTES, piece // TILE_BYTES
+        tiles = piece // TILE_BYTES
+        blocks, warp_groups, width = pipelined.shape(
+            mailboxes, plain.setting, tiles, room, chunk and chunk // TILE_BYTES
+        )
+        assert width * _HEADER_BYTES % VECTOR_BYTES == 0
         job = NarrowWire((0, 0), staging.device_addresses[0], source, result, part, tiles, width)
-        blocks = min(plain.setting, cdiv(tiles, width), mailboxes.launcher.max_row_blocks(warp_groups))
         mailboxes.launch(kernel, dtype, job, tiles, blocks, warp_groups)
 
     found = [

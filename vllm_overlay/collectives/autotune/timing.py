@@ -135,7 +135,7 @@ def _seconds(microseconds: Iterable[float], repeats: int) -> float:
 def _worth_trying_next(settings: list[Algorithm], times: Times, size: int) -> list[Algorithm]:
     """Which settings of one algorithm to time at the next size."""
     first, timed = settings[0], sorted((each for each in settings if each in times), key=times.__getitem__)
-    if first.is_fallback or (first.for_large_tensors and size < BANDWIDTH_BOUND):
+    if first.is_fallback or size < (BANDWIDTH_BOUND if first.for_large_tensors else first.min_bytes):
         return settings
     may_gain = size < first.catches_up_by
     if not timed or not (may_gain or times[timed[0]] < min(times.values()) * _HOPELESS):

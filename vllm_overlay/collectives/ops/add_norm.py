@@ -1,15 +1,13 @@
 """All-reduce, residual add and RMS norm, in one kernel."""
 
-from ctypes import c_float, c_int, c_uint64
+from ctypes import c_float, c_int, c_uint32, c_uint64
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_overlay.collectives import reference
-from vllm_overlay.collectives.algorithms.algorithm import Algorithm
 from vllm_overlay.collectives.communicator import HostCommunicator
 from vllm_overlay.collectives.ops.collective import (
     EPSILON,
@@ -19,6 +17,7 @@ from vllm_overlay.collectives.ops.collective import (
     Shapes,
     dense,
     one_shot,
+    two_shots,
 )
 from vllm_overlay.collectives.runtime import layout
 from vllm_overlay.collectives.runtime.launcher import FORMATS
@@ -32,6 +31,7 @@ class AddNorm(Job):
         *fields(c_uint64, "input residual weight normed total"),
         *fields(c_int, "rows width gemma"),
         ("epsilon", c_float),
+        ("stagger", c_uint32),
     )
 
 
@@ -70,14 +70,18 @@ def call(
 
 
 def launch(
-    mailboxes: Mailboxes, kernel: KernelSpec, *operands: Any, poll_delay: int = 0, turns: int = 1
+    mailboxes: Mailboxes,
+    kernel: KernelSpec,
+    *operands: Any,
+    poll_delay: int = 0,
+    turns: int = 1,
+    ramp: int = 0,
 ) -> None:
     """Takes the source, residual or None, weight, normed, total, epsilon and gemma. ALONE sums nothing."""
     *tensors, epsilon, gemma = operands
     source, weight, ranks = tensors[0], tensors[2], mailboxes.size
     rows, width = source.numel() // weight.numel(), weight.nbytes // VECTOR_BYTES
     pointers = (0 if tensor is None else tensor.data_ptr() for tensor in tensors)
-    job = AddNorm((0, poll_delay), *pointers, rows, width, gemma, epsilon)
     warp_groups, blocks = cdiv(width, layout.LANES * ranks), rows
     if kernel is not ALONE:
         warp_groups = min(
@@ -86,6 +90,9 @@ def launch(
         blocks = min(cdiv(rows, turns), mailboxes.launcher.max_row_blocks(warp_groups))
     if kernel is DUPLEX:
         blocks = min(blocks, layout.MAX_DUPLEX_WARP_GROUPS // warp_groups)
+    job = AddNorm(
+        (0, poll_delay), *pointers, rows, width, gemma, epsilon, ramp // (blocks * warp_groups or 1)
+    )
     mailboxes.launch(kernel, source.dtype, job, source.nbytes, blocks, warp_groups)
 
 
@@ -113,10 +120,7 @@ def _count_wrong(rank: int, parts: Any, residuals: Any, weights: Any, *rest: Any
 ADD_NORM = Collective(
     "add_norm",
     (ALONE, ONE_SHOT, TWO_SHOT, DUPLEX),
-    lambda mailboxes: [
-        one_shot(launch, mailboxes, ONE_SHOT),
-        Algorithm("two-shot", partial(launch, mailboxes, TWO_SHOT)),
-    ],
+    lambda mailboxes: [one_shot(launch, mailboxes, ONE_SHOT), *two_shots(launch, mailboxes, TWO_SHOT)],
     _operands,
     _count_wrong,
     tokens_to_time=tuple(1 << power for power in range(9)),

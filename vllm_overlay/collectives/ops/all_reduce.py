@@ -11,7 +11,7 @@ from torch import Tensor
 from vllm_overlay.collectives import reference
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm, Transfer
 from vllm_overlay.collectives.communicator import HostCommunicator
-from vllm_overlay.collectives.ops.collective import SELF_TESTS, Collective, Shapes, dense, one_shot
+from vllm_overlay.collectives.ops.collective import SELF_TESTS, Collective, Shapes, dense, one_shot, two_shots
 from vllm_overlay.collectives.runtime.launcher import FORMATS
 from vllm_overlay.collectives.runtime.layout import (
     MAX_DUPLEX_WARP_GROUPS,
@@ -25,7 +25,7 @@ from vllm_overlay.utils.sizes import cdiv
 
 
 class AllReduce(Job):
-    _fields_ = fields(c_uint64, "input output bytes") + fields(c_uint32, "island counterparts")
+    _fields_ = fields(c_uint64, "input output bytes") + fields(c_uint32, "island counterparts stagger")
 
 
 ONE_SHOT, TWO_SHOT, DUPLEX, ISLANDS = (
@@ -50,24 +50,24 @@ def launch(
     result: Tensor,
     poll_delay: int = 0,
     turns: int = 1,
+    ramp: int = 0,
 ) -> None:
-    """Sums `source` over the ranks. Its size need not be a multiple of 16 bytes."""
+    """Sums `source` over the ranks. Its size need not be a multiple of 16 bytes.
+
+    The blocks' starts are spread over `ramp` cycles.
+    """
     size, island = source.nbytes, mailboxes.island
-    job = AllReduce(
-        (0, poll_delay), source.data_ptr(), result.data_ptr(), size, island, mailboxes.counterparts
-    )
     shares = 1 if kernel is ONE_SHOT else island.bit_count() if kernel is ISLANDS else mailboxes.size
     blocks = mailboxes.blocks_for(size, shares * turns)
     if kernel is DUPLEX:
         blocks = min(blocks, MAX_DUPLEX_WARP_GROUPS)
+    tensors, stagger = (source.data_ptr(), result.data_ptr(), size), ramp // (blocks or 1)
+    job = AllReduce((0, poll_delay), *tensors, island, mailboxes.counterparts, stagger)
     mailboxes.launch(kernel, source.dtype, job, size, blocks)
 
 
 def _over_mailboxes(mailboxes: Mailboxes) -> list[Algorithm]:
-    found = [
-        one_shot(launch, mailboxes, ONE_SHOT),
-        Algorithm("two-shot", partial(launch, mailboxes, TWO_SHOT)),
-    ]
+    found = [one_shot(launch, mailboxes, ONE_SHOT), *two_shots(launch, mailboxes, TWO_SHOT)]
     if mailboxes.island:
         found.append(Algorithm("islands", partial(launch, mailboxes, ISLANDS), sums_in_rank_order=False))
     return found

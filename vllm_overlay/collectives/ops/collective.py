@@ -14,8 +14,10 @@ from vllm_overlay.utils.sizes import cdiv
 
 POLL_DELAYS = (0, 600, 900, 1400, 2100, 3000, 4500, 7000, 10_000, 20_000, 40_000)
 """Cycles between sending and polling. Polling a GPU's own memory costs too little to need any."""
-DUPLEX_TURNS = (2, 4, 8)
+DUPLEX_TURNS = (2, 4, 6)
 """The messages or rows that a duplex kernel's grid aims to give a block. More overlap more, in more trips."""
+_STAGGER_DELAYS = 3
+"""How many poll delays a staggered grid takes to start. Both grow with the time that its messages take."""
 EPSILON = 1e-6
 New = Callable[..., torch.Tensor]
 """Makes a zeroed tensor of the given shape."""
@@ -115,6 +117,19 @@ class Collective:
 def one_shot(run: Run, *first: object) -> Algorithm:
     """An algorithm in which every rank sends to every other at once. It only loses ground as sizes grow."""
     return Algorithm("one-shot", partial(run, *first), catches_up_by=0)
+
+
+def two_shots(launch: Run, mailboxes: Mailboxes, kernel: KernelSpec) -> list[Algorithm]:
+    """Two-shot, and in host memory the same kernel with its warp groups starting one after another."""
+    plain = partial(launch, mailboxes, kernel)
+
+    def staggered(*operands: Any, poll_delay: int) -> None:
+        plain(*operands, poll_delay=poll_delay, ramp=_STAGGER_DELAYS * poll_delay)
+
+    found = [Algorithm("two-shot", plain)]
+    if not mailboxes.islands:
+        found.append(Algorithm("staggered", staggered, min_bytes=32 << 10, catches_up_by=256 << 10))
+    return found
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
