@@ -1,6 +1,9 @@
+import gc
 import importlib.util
 import sys
 import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -68,3 +71,21 @@ def test_another_threads_compile_counts_if_that_thread_runs_a_part_of_the_step(f
     seen.set()
     other.join()
     assert activity.compiling == (file in stack.SPLIT_STEPS)
+
+
+def test_a_look_keeps_no_local_of_the_thread_alive():
+    """A layer's tensors would otherwise wait for the garbage collector, and count as its activations."""
+    seen = []
+
+    def layer():
+        tensor = set()
+        seen.append(weakref.ref(tensor))
+        with ThreadPoolExecutor(1) as heartbeat:
+            assert heartbeat.submit(stack.activity_of, threading.get_ident()).result()
+
+    gc.disable()
+    try:
+        layer()
+        assert seen[0]() is None
+    finally:
+        gc.enable()

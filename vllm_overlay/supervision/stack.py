@@ -91,7 +91,11 @@ def activity(innermost: FrameType) -> Activity:
 
 def activity_of(thread: int) -> Activity | None:
     """That of the thread, or of one that compiles for a part of its step."""
-    frames = sys._current_frames()
+    # They include this frame. In a local of its own they would be a cycle, which keeps the model's tensors.
+    return _activity_among(sys._current_frames(), thread)
+
+
+def _activity_among(frames: dict[int, FrameType], thread: int) -> Activity | None:
     for frame in frames.values():
         in_step = any(each.f_code.co_filename.endswith(SPLIT_STEPS) for each in _outwards(frame))
         if in_step and (part := activity(frame)).compiling:
