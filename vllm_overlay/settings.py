@@ -29,7 +29,7 @@ NAMES = frozenset(
 AllReduceChoice = Literal["auto", "host", "peer", "nccl"]
 PaddingMode = Literal["auto", "off"]
 PreflightMode = Literal["on", "warn", "off"]
-OverlapMode = Literal["off", "auto"]
+OverlapMode = Literal["auto", "off"]
 Wire = Literal["exact", "int8"]
 _Choice = TypeVar("_Choice", bound=str)
 
@@ -43,7 +43,7 @@ class Settings:
     """Whether an all-reduce and the norm after it may be one kernel."""
     hang_timeout: float | None = None
     """Seconds that one rank may keep the others waiting; None follows vLLM's step timeout."""
-    overlap: OverlapMode = "off"
+    overlap: OverlapMode = "auto"
     padding: PaddingMode = "auto"
     preflight: PreflightMode = "on"
     preflight_skip: frozenset[str] = frozenset()

@@ -72,11 +72,8 @@ def shrink_calibration(rank, config, gain=True):
 
     def timed(set_up, calls, *more, **named):
         time_calls(set_up, calls, *more, **named)
-        tokens = max(
-            len(each)
-            for each in calls["whole"].args
-            if getattr(each, "dim", int)() == 2 and each.shape[0] != WIDTH
-        )
+        rows = {len(each) for each in calls["whole"].args if getattr(each, "dim", int)() == 2}
+        tokens = max(rows - {WIDTH, 3}, default=WIDTH)  # Weights and M-RoPE's positions have other rows.
         return {each: 10 if each == "whole" else 8 if gain and tokens >= 16 else 11 for each in calls}
 
     calibration.time_calls = timed

@@ -41,7 +41,7 @@ def test_in_halves_a_hybrid_is_as_near_to_one_rank_as_it_is_whole(tmp_path, name
     members = {
         "tp1": Member(model, 1, flags=EAGER),
         "whole": Member(model, 2, flags=flags + EAGER, variables=HOST | {"VLLM_OVERLAY_OVERLAP": "off"}),
-        "halves": Member(model, 2, flags=flags, variables=HOST | {"VLLM_OVERLAY_OVERLAP": "auto"}),
+        "halves": Member(model, 2, flags=flags, variables=HOST),
     }
     with server_pool.start(members, tmp_path) as servers:
         for server in servers.values():
@@ -58,7 +58,8 @@ def test_our_kernels_serve_vllms_own_overlap(tmp_path):
     model, dbo = checkpoints.save(tmp_path / "model", DENSE), ("--enable-dbo",)
     members = {
         "tp1": Member(model, 1, flags=EAGER),
-        "stock": Member(model, 2, True, dbo),
+        # Stock would first compile FlashInfer's all-reduce, for minutes.
+        "stock": Member(model, 2, True, (*dbo, "-cc.pass_config.fuse_allreduce_rms=false")),
         "ours": Member(model, 2, False, dbo, HOST),
     }
     with server_pool.start(members, tmp_path) as servers:

@@ -13,7 +13,7 @@ A_PIECE = "sent sent awaited sent awaited sent awaited awaited"
 
 
 def scene(cache, **variables):
-    ours = {"VLLM_OVERLAY_OVERLAP": "auto", "VLLM_OVERLAY_ALLREDUCE": "host", "VLLM_CACHE_ROOT": str(cache)}
+    ours = {"VLLM_OVERLAY_ALLREDUCE": "host", "VLLM_CACHE_ROOT": str(cache)}
     return Scene(make_machine(2), variables=ours | variables)
 
 
@@ -27,7 +27,7 @@ def test_halves_give_the_whole_steps_values_at_the_first_start_and_the_second(on
 @pytest.mark.parametrize(
     ("gain", "variables", "reason"),
     [
-        (False, {}, "at 32 tokens it took 1.10 times as long"),
+        (False, {}, "at 64 tokens it took 1.10 times as long"),
         (True, {"VLLM_BATCH_INVARIANT": "1"}, "VLLM_BATCH_INVARIANT is set"),
     ],
 )

@@ -70,7 +70,7 @@ def reads_in_halves(server, tokens=1500):
     """Whether a prompt of this length is served with overlap."""
 
     def count():
-        return server.post("/collective_rpc", {"method": "count_runs_in_halves"}).json()["results"][0]
+        return int(server.post("/collective_rpc", {"method": "count_runs_in_halves"}).json()["results"][0])
 
     count()
     server.complete([8] * tokens, 1)

@@ -10,6 +10,8 @@ pytestmark = pytest.mark.gpu
 LAYERS = 2
 WIDTH = checkpoints.REAL_WIDTH | {"num_key_value_heads": 2}
 """Context parallelism needs more ranks than KV heads."""
+DCP = ("--decode-context-parallel-size", "2", "--cudagraph-capture-sizes", "4")
+"""One size of graph. vLLM's warm-up replays the largest on FlashAttention 3's schedule for the smallest."""
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,7 @@ def servers(tmp_path_factory):
         host = {"VLLM_OVERLAY_ALLREDUCE": "host"} if service is None and torch.cuda.device_count() < 4 else {}
     members = {
         "tp1": server_pool.Member(model, 1, flags=("--enforce-eager",)),
-        "dcp": server_pool.Member(model, 4, False, ("--decode-context-parallel-size", "2"), host),
+        "dcp": server_pool.Member(model, 4, False, DCP, host),
         "dp": server_pool.Member(model, 1, False, ("--enable-expert-parallel",), host, replicas=4),
     }
     with server_pool.start(members, folder) as started:

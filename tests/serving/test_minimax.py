@@ -8,7 +8,6 @@ from vllm_overlay.bench.ranks import mps
 
 pytestmark = pytest.mark.gpu
 LAYERS = 4
-OVERLAP = {"VLLM_OVERLAY_OVERLAP": "auto"}
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +22,7 @@ def servers(tmp_path_factory):
         "tp1": server_pool.Member(plain, 1, flags=("--enforce-eager",)),
         "tp2": server_pool.Member(plain, 2, variables=host),
         "tp8-int4": server_pool.Member(
-            packed, 8, False, observe.CASE_1_FLAGS, observe.CASE_1_VARIABLES | host | OVERLAP
+            packed, 8, False, observe.CASE_1_FLAGS, observe.CASE_1_VARIABLES | host
         ),
     }
     with server_pool.start(members, folder) as started:

@@ -12,6 +12,7 @@ from tests.support.packaging import CHECKOUT
 pytestmark = pytest.mark.gpu
 NOISE = 1.2
 """Two orders of summing differ this much at most in their mean error over a thousand tokens."""
+WHOLE_STEPS_BY_OUR_KERNELS = {"VLLM_OVERLAY_OVERLAP": "off", "VLLM_OVERLAY_ALLREDUCE": "host"}
 
 
 @pytest.fixture(scope="module")
@@ -20,9 +21,8 @@ def servers(tmp_path_factory):
     members = {
         "tp1": server_pool.Member(CHAT_MODEL, 1, True, (*flags, "--enforce-eager")),
         "stock": server_pool.Member(CHAT_MODEL, 3, True, flags),
-        # Our kernels take every size, whatever the timing would say.
-        "ours": server_pool.Member(CHAT_MODEL, 3, False, flags, {"VLLM_OVERLAY_ALLREDUCE": "host"}),
-        "overlap": server_pool.Member(CHAT_MODEL, 3, False, flags, {"VLLM_OVERLAY_OVERLAP": "auto"}),
+        "ours": server_pool.Member(CHAT_MODEL, 3, False, flags, WHOLE_STEPS_BY_OUR_KERNELS),
+        "overlap": server_pool.Member(CHAT_MODEL, 3, False, flags),
     }
     with server_pool.start(members, tmp_path_factory.mktemp("trained")) as started:
         for server in started.values():

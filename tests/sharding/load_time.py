@@ -71,10 +71,11 @@ def measure(folder, model, weights, changes):
 
 
 def main():
-    with tempfile.TemporaryDirectory() as cache, absent_ranks.process(cache) as call:
+    with tempfile.TemporaryDirectory() as cache:
+        absent_ranks.start(cache)  # In this process, since a fork could not use the GPU.
         for name, case in CASES.items():
             with tempfile.TemporaryDirectory() as folder:
-                print(json.dumps({"layer": name} | call(measure, Path(folder), *case)), flush=True)
+                print(json.dumps({"layer": name} | measure(Path(folder), *case)), flush=True)
 
 
 if __name__ == "__main__":

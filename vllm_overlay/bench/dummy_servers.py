@@ -21,6 +21,7 @@ from vllm_overlay.utils.sizes import GIB, cdiv, size_text
 
 WORKER = "vllm_overlay.bench.worker.QuickWorker"
 _HOST_BYTES_A_PROCESS = 5 * GIB // 2
+_PROFILED_PROMPT = 8000
 _VARIABLES = {
     # Stock's decode context parallelism would meet in its peers' memory by these.
     "VLLM_USE_DIRECT_DCP_A2A": "0",
@@ -115,13 +116,18 @@ class DummyServers:
         )
 
     def inspect(self, trial: Trial, server: Server, folder: Path) -> Iterator[tuple[str, Any]]:
-        """Yields NCCL's transports, and the profile of a decode step."""
+        """Yields NCCL's transports, and the profiles of a decode step and of a prompt."""
         if trial.side == sides.STOCK:
             yield "nccl_transports", server_pool.nccl_transports(folder, trial.name)
         if trial.requests and not trial.case.eager:
             kernels = profile.kernels_in_a_step(server, trial.case.tokens_a_step)
             yield f"{trial.side.name}_step_ms", profile.step_milliseconds(kernels)
             yield f"{trial.side.name}_kernels", profile.costliest(kernels)
+        if tokens := max((each for each in trial.first_token if each <= _PROFILED_PROMPT), default=0):
+            kernels = profile.kernels_in_a_request(server, tokens, 1)
+            yield "profiled_prompt_tokens", tokens
+            yield f"{trial.side.name}_prompt_ms", profile.step_milliseconds(kernels)
+            yield f"{trial.side.name}_prompt_kernels", profile.costliest(kernels)
 
     def _for_a_shared_gpu(self, trial: Trial) -> dict[str, str]:
         """Keeps the SMs that a side gives NCCL within a rank's share: 14 for one of 8 ranks on an H200."""

@@ -1,4 +1,4 @@
-"""Where a decode step's time goes, by torch's profiler on rank 0 of a pool's server."""
+"""Where a request's time goes, by torch's profiler on rank 0 of a pool's server."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping

@@ -12,6 +12,7 @@ from vllm_overlay.bench.server import Refused, Server
 from vllm_overlay.bench.trial import SHORT_PROMPT, Case
 
 _REPEATS, _ENOUGH_SECONDS = 3, 5
+_MOST_REPEATS, _NOISY_SECONDS = 12, 1
 _WARM_UP_PROMPT, _WARM_UP_TOKENS = 10_000, 12
 
 
@@ -43,11 +44,17 @@ def tokens_a_second(server: Server, case: Case, requests: int) -> float:
 def first_token_seconds(server: Server, case: Case, length: int) -> float:
     """Times a prompt's first token. The best of a few counts, as the first may compile a kernel."""
     times: list[float] = []
-    while len(times) < (2 if sum(times) > _ENOUGH_SECONDS else _REPEATS):
+    while len(times) < _repeats(sum(times)):
         prompts, started = _prompts(case, 1, length, len(times)), time.perf_counter()
         server.complete(prompts, 1)
         times.append(time.perf_counter() - started)
     return round(min(times), 4)
+
+
+def _repeats(seconds_so_far: float) -> int:
+    if seconds_so_far < _NOISY_SECONDS:
+        return _MOST_REPEATS
+    return _REPEATS if seconds_so_far <= _ENOUGH_SECONDS else 2
 
 
 def arrivals(server: Server, case: Case, requests: int, tokens: int, turn: object) -> list[Arrival]:

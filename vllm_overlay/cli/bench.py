@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.bench import plot, serving_plot, serving_tables, tables
+from vllm_overlay.bench import earlier_report, plot, serving_plot, serving_tables, tables
 from vllm_overlay.bench.sides import SIDES
 from vllm_overlay.bench.trial import PROMPTS, Selection
 from vllm_overlay.bench.workloads import WORKLOADS
@@ -25,7 +25,17 @@ from vllm_overlay.utils.sizes import KIB, MIB, size_text
 
 _SIZES = (16, 6 * KIB, 24 * KIB, 40 * KIB, 96 * KIB, 320 * KIB, 384 * KIB, 3 * MIB, 24 * MIB, 256 * MIB)
 _LARGEST = 256 * MIB
-_FOR_SERVERS = ("workloads", "sides", "layers", "prompts", "requests", "together", "timeout", "logs")
+_FOR_SERVERS = (
+    "workloads",
+    "sides",
+    "layers",
+    "prompts",
+    "requests",
+    "together",
+    "timeout",
+    "logs",
+    "extend",
+)
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 
 
@@ -62,6 +72,8 @@ def _time_servers(arguments: argparse.Namespace, words: list[str]) -> int:
     else:
         servers = dummy_servers.DummyServers.here(selection)
     servers.timeout = arguments.timeout or servers.timeout
+    run = all_reduce.describe_run([trial.case.ranks for trial in servers.trials])
+    earlier = arguments.extend and earlier_report.read(arguments.extend, run | serving_report.report(servers))
     started = time.monotonic()
 
     def progress(text: str) -> None:
@@ -72,9 +84,9 @@ def _time_servers(arguments: argparse.Namespace, words: list[str]) -> int:
         serving.Benchmark(servers, progress, arguments.logs).run(arguments.together is not False)
     except (KeyboardInterrupt, SystemExit) as error:
         stop = error  # What was measured is still printed.
-    report = all_reduce.describe_run([trial.case.ranks for trial in servers.trials])
-    report |= serving_report.report(servers)
-    _write(arguments, report, serving_tables.show, serving_plot.draw)
+    report = run | serving_report.report(servers)
+    whole = earlier_report.extended(earlier, report, servers.trials) if earlier else report
+    _write(arguments, whole, serving_tables.show, serving_plot.draw)
     if stop:
         raise stop
     return 1 if report["failures"] else 0
@@ -187,6 +199,9 @@ def _parser() -> argparse.ArgumentParser:
         help="give up on a server that takes longer to start or answer (default: 600; for MODEL, 1800)",
     )
     serve("--logs", type=_folder, metavar="FOLDER", help="keep each server's log here")
+    serve(
+        "--extend", type=Path, metavar="FILE.json", help="also report the other workloads of this earlier run"
+    )
     return parser
 
 

@@ -16,7 +16,7 @@ from vllm_overlay.collectives.ops.collective import Shapes
 from vllm_overlay.distributed.vote import SetUp
 
 FEWEST_TOKENS = 256
-_MOST_TOKENS = 2048
+_MOST_TOKENS = 4096
 _MARGIN = 1.03
 _REPLAYS = 3
 _ROW_ERROR, _ODD_ROWS = 0.1, 0.1
@@ -45,12 +45,16 @@ class Choice:
 def calibrate(
     host: HostCommunicator, shapes: Shapes, trial: Trial, max_tokens: int, set_up: SetUp
 ) -> Choice | str:
-    """Gives the choice, or the reason against overlap. It uses half a step, so its copies have room."""
-    most = min(max_tokens // 2, _MOST_TOKENS)
-    counts = [most >> shift for shift in range(4) if most >> shift >= FEWEST_TOKENS]
-    if not counts:
+    """Gives the choice, or the reason against overlap.
+
+    Timing begins at a whole step, since fewer tokens may wait for the CPU. The values are compared at half of
+    that, so that their copies have room.
+    """
+    most = min(max_tokens, _MOST_TOKENS)
+    counts = [most >> shift for shift in range(5) if most >> shift >= FEWEST_TOKENS]
+    if len(counts) < 2:
         return f"a step has only {max_tokens} tokens"
-    half_bytes = most // 2 * ALL_REDUCE.token_bytes(shapes)
+    compared, half_bytes = counts[1], most // 2 * ALL_REDUCE.token_bytes(shapes)
     # Alone, the fastest algorithm may use many SMs. Beside a GEMM, one that uses few or none may win.
     large = [each for each in host.algorithms[ALL_REDUCE.name] if each.for_large_tensors]
     candidates: list[Algorithm | None] = [None, *(large if half_bytes >= LARGE_BYTES else ())]
@@ -67,15 +71,16 @@ def calibrate(
             choice = Choice(tokens, best, choice.speed_up if choice else times["whole"] / times[best])
     if choice is None:
         return f"at {most} tokens it took {times[best] / times['whole']:.2f} times as long"
+    del arguments, calls
     if choice.algorithm:
-        checks = [(ALL_REDUCE, choice.algorithm, half_bytes)]
+        checks = [(ALL_REDUCE, choice.algorithm, half_bytes // 2)]
         self_test.check_chosen(host.mailboxes.launcher, shapes, checks, set_up)
     with set_up.step("get the same values in halves"):
-        expected = trial.rows(trial.whole(*trial.arguments(most)))
-        found = trial.rows(trial.in_halves(trial.arguments(most), choice.algorithm))
+        expected = trial.rows(trial.whole(*trial.arguments(compared)))
+        found = trial.rows(trial.in_halves(trial.arguments(compared), choice.algorithm))
         odd = max(map(_count_odd_rows, expected, found), default=0)
-    if (odd := max(set_up.gather(odd))) > _ODD_ROWS * most:
-        return f"{odd} of {most} tokens got other values in halves"
+    if (odd := max(set_up.gather(odd))) > _ODD_ROWS * compared:
+        return f"{odd} of {compared} tokens got other values in halves"
     return choice
 
 

@@ -40,6 +40,7 @@ class Overlap:
 
     def start(self, vote: Vote, model: torch.nn.Module) -> None:
         """Decides for all ranks, after the warm-up, and logs the outcome."""
+        torch.cuda.synchronize()  # A fault of the warm-up's last kernels is not overlap's.
         outcome = _obstacle(self._config) or vote.set_up("overlap", partial(self._calibrate, model))
         if outcome is None:  # The other ranks may have launched collectives that the failed one never will.
             raise OverlayError(
