@@ -12,6 +12,9 @@ class Worker(CPUWorker):
         super().init_device()
         worker.wait_at("load")
 
+    def compile_or_warm_up_model(self):
+        return worker.warm_up_between_gates(super().compile_or_warm_up_model)
+
     def start_trace(self):
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
         self._trace.start()

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from vllm_overlay.bench import plot, tables
+from vllm_overlay.bench import plot, serving_plot, tables
 from vllm_overlay.cli import bench as command
 from vllm_overlay.cli.launch.gpu import why_no_gpu
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm
@@ -72,9 +72,10 @@ def test_the_json_has_a_row_for_each_size():
 RESULTS = Path(__file__).parents[2] / "benchmarks/results"
 
 
-def test_the_committed_plot_is_that_of_the_committed_run():
-    report = json.loads((RESULTS / "allreduce.json").read_text())
-    assert plot.draw(report) == (RESULTS / "allreduce.svg").read_text(encoding="utf-8")
+@pytest.mark.parametrize(("name", "draw"), [("allreduce", plot.draw), ("serve", serving_plot.draw)])
+def test_the_committed_plot_is_that_of_the_committed_run(name, draw):
+    report = json.loads((RESULTS / f"{name}.json").read_text())
+    assert draw(report) == (RESULTS / f"{name}.svg").read_text(encoding="utf-8")
 
 
 def test_a_gpus_name_stays_text_in_the_plot():

@@ -1,10 +1,13 @@
 """What `bench --serve` makes of a server's tokens and kernels."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from vllm_overlay.bench import profile, speed
 from vllm_overlay.bench.server import Refused
 from vllm_overlay.bench.speed import Arrival
+from vllm_overlay.bench.trial import Case
 
 
 def decoding(request, times, tokens=1):
@@ -35,3 +38,12 @@ def test_a_profile_counts_an_overlap_once_and_leaves_out_the_first_steps_wait():
     assert profile.step_milliseconds(kernels) == {"collectives": 16, "other_kernels": 40, "idle": 8}
     assert profile.costliest(kernels)[0] == {"kernel": "gemm", "calls": 8, "us": 40_000}
     assert profile.summarize([]) == {}
+
+
+@pytest.mark.parametrize(("seconds", "prompts"), [(0.0625, 12), (0.25, 4), (1, 3), (3, 2), (30, 2)])
+def test_a_quick_prompt_is_timed_more_often(monkeypatch, seconds, prompts):
+    sent = []
+    monkeypatch.setattr(speed.time, "perf_counter", lambda: len(sent) * seconds)
+    server = SimpleNamespace(complete=lambda prompt, _: sent.append(prompt))
+    assert speed.first_token_seconds(server, Case("dense", 2, 100, (), ()), 5) == seconds
+    assert len(sent) == prompts

@@ -8,6 +8,7 @@ import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -286,3 +287,19 @@ def with_a_failure(rank, culprit, function):
 def _holdings():
     maps = Path("/proc/self/maps").read_text().count("memfd:vllm-overlay")
     return maps, len(os.listdir("/proc/self/fd")), threading.active_count()  # noqa: PTH208
+
+
+def unfused_norm_on_a_detour(rank):
+    """Returns the operands of each detoured call, and the launches that followed other streams."""
+    host, detoured = start(rank), []
+    [unfused] = [each for each in host.algorithms["add_norm"] if each.composite]
+    host.tables["add_norm"] = make_table({1: {unfused: 1}})
+    rows, launcher = torch.ones(2, 256, dtype=torch.bfloat16), host.mailboxes.launcher
+
+    def detour(run):
+        return lambda *operands: (detoured.append(len(operands)), run(*operands))
+
+    with host.detoured(detour, None), mock.patch.object(launcher, "stream", wraps=launcher.stream) as ordered:
+        normed, total = add_norm.call(host, rows, rows, rows[0], 1e-6, False)
+    assert normed.eq(1).all() and total.eq(rank.size + 1).all()
+    return detoured, ordered.call_count

@@ -167,3 +167,8 @@ def test_a_failure_on_one_rank_frees_everything_on_all(emulated_gpus, function, 
 def test_the_self_test_refuses_a_machine_with(old, new, cause, tmp_path):
     rig = Rig(emulator.build(tmp_path, ("mailbox.cuh", old, new)))
     assert_all_went_without(rig.run(autotune.with_a_failure, 2, None, None), cause)
+
+
+def test_under_overlap_an_unfused_norm_stays_on_the_compute_stream(emulated_gpus):
+    """On the other stream it would hold up the next all-reduce, and wait for a GEMM to free its SMs."""
+    assert emulated_gpus.run(autotune.unfused_norm_on_a_detour, 2) == [([2], 1)] * 2

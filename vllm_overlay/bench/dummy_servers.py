@@ -97,7 +97,9 @@ class DummyServers:
         self, wave: Sequence[Trial], folder: Path, progress: Callable[[str], None]
     ) -> Iterator[dict[str, Server]]:
         members = {trial.name: self.member(trial, folder) for trial in wave}
-        with server_pool.start(members, folder, lambda _: None, WORKER, progress, self.timeout) as servers:
+        with server_pool.start(
+            members, folder, lambda _: None, WORKER, progress, self.timeout, calibrate_alone=True
+        ) as servers:
             yield servers
 
     def member(self, trial: Trial, folder: Path) -> server_pool.Member:

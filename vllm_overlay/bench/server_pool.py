@@ -14,8 +14,8 @@ from vllm_overlay.bench.ranks import gpu_share, mps
 from vllm_overlay.bench.server import START_SECONDS, VLLM, Server, running
 
 WORKER = "vllm_overlay.bench.worker.Worker"
-_JOIN_SECONDS = 90
-"""The others wait no longer for a server whose ranks have begun to join."""
+_TURN_SECONDS = 90
+"""The others wait no longer for a server whose turn has begun."""
 _FLAGS = (
     *("--distributed-executor-backend", "mp", "--max-num-seqs", "4", "--max-num-batched-tokens", "2048"),
     *(
@@ -68,8 +68,12 @@ def start(
     worker: str = WORKER,
     progress: Callable[[str], object] = lambda _: None,
     timeout: float = START_SECONDS,
+    calibrate_alone: bool = False,
 ) -> Iterator[dict[str, Server]]:
-    """Yields a Server for each name, which may still be loading, or have failed to start."""
+    """Yields a Server for each name, which may still be loading, or have failed to start.
+
+    `calibrate_alone` also gives overlap's timing an idle GPU. The worker must then wait at its two gates.
+    """
     with ExitStack() as stack:
         servers = {
             name: _launch(stack, member, folder / name, keep_log, worker) for name, member in members.items()
@@ -88,16 +92,23 @@ def start(
                         break
                     time.sleep(0.05)
 
-        await_gate(members, "join", timeout)
-        # The overlay times its algorithms as its ranks join.
-        timed = [[name] for name, member in members.items() if member.world > 1 and not member.stock]
-        for turn in (*timed, list(members)):
-            for name in turn:
-                (folder / name / "join").touch()
-            await_gate(turn, "load", min(timeout, _JOIN_SECONDS))
+        def open_gate(names: Iterable[str], gate: str) -> None:
+            for name in names:
+                (folder / name / gate).touch()
+
+        def in_turns(first: str, last: str) -> None:
+            """Lets each of our servers go from one gate to the next alone, and then all the others."""
+            await_gate(members, first, timeout)
+            timed = [[name] for name, member in members.items() if member.world > 1 and not member.stock]
+            for turn in (*timed, list(members)):
+                open_gate(turn, first)
+                await_gate(turn, last, min(timeout, _TURN_SECONDS))
+            open_gate(members, last)
+
+        in_turns("join", "load")  # The overlay times its algorithms as its ranks join.
         progress("the ranks have joined; loading and compiling")
-        for name in members:
-            (folder / name / "load").touch()
+        if calibrate_alone:
+            in_turns("calibrate", "serve")
         yield servers
 
 

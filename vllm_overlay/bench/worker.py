@@ -1,7 +1,9 @@
 """The worker of bench/server_pool.py, for stock vLLM too: it has no peer access, and may share a GPU."""
 
 import os
+import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +48,26 @@ class QuickWorker(Worker):
         # Stock Qwen3.5 would build FlashInfer's all-reduce, whatever the flags say.
         refuse_flashinfer_workspaces()
         skip_triton_autotune()
+
+    def compile_or_warm_up_model(self) -> Any:
+        return warm_up_between_gates(super().compile_or_warm_up_model)
+
+
+def warm_up_between_gates(warm_up: Callable[[], Any]) -> Any:
+    """Waits for this server's turn before overlap is timed, which ends a patched worker's warm-up."""
+    startup: Any = sys.modules.get("vllm_overlay.worker.startup")
+    if startup:
+        begin_serving = startup.begin_serving
+
+        def in_turn(worker: Any) -> None:
+            wait_at("calibrate")
+            begin_serving(worker)
+
+        startup.begin_serving = in_turn
+    result = warm_up()
+    wait_at("calibrate")  # A stock worker has not been there yet.
+    wait_at("serve")
+    return result
 
 
 def wait_at(gate: str) -> None:

@@ -35,9 +35,11 @@ class HostCommunicator:
             stocks = self.extra_algorithms.get(collective, ())
             return next((each.run for each in stocks if size <= each.max_bytes), None)
         algorithm = self.tables[collective].choose(size)
-        if self._detour:
-            return self._detour(algorithm.run)
-        return None if algorithm.is_baseline else algorithm.run
+        return None if algorithm.is_baseline and not self._detour else self.run_of(algorithm)
+
+    def run_of(self, algorithm: Algorithm) -> Run:
+        """Takes the detour, if there is one. Of a composite algorithm, only its collectives do."""
+        return self._detour(algorithm.run) if self._detour and not algorithm.composite else algorithm.run
 
     @contextmanager
     def detoured(self, detour: Callable[[Run], Run], large: Algorithm | None) -> Iterator[None]:

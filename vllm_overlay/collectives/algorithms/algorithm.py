@@ -41,6 +41,8 @@ class Algorithm:
     """Up to this size it is timed however far behind it has been."""
     many_launches: bool = False
     """Whether it takes many calls to CUDA, which only a graph hides."""
+    composite: bool = False
+    """Whether it calls other collectives, and does the rest of its work on this rank alone."""
     is_fallback: bool = False
     """Whether it gets every size at which no other has been shown faster."""
     is_baseline: bool = False

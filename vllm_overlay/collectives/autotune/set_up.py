@@ -161,7 +161,9 @@ def _list_algorithms(
         found += collective.large_algorithms(host.mailboxes, transfers)
         found += options.extra_algorithms.get(collective.name, ())
         if collective.unfused:
-            found.append(Algorithm("unfused", partial(collective.unfused, host), is_fallback=True))
+            found.append(
+                Algorithm("unfused", partial(collective.unfused, host), composite=True, is_fallback=True)
+            )
         if nccl := options.baselines.get(collective.name):
             found.append(
                 Algorithm("NCCL", nccl, sums_in_rank_order=False, is_fallback=True, is_baseline=True)

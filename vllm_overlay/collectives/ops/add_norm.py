@@ -36,7 +36,8 @@ class AddNorm(Job):
 
 
 ALONE, ONE_SHOT, TWO_SHOT, DUPLEX = (
-    KernelSpec(f"add_norm_{how}", "add_norm", AddNorm) for how in ("alone", "one_shot", "two_shot", "duplex")
+    KernelSpec(f"add_norm_{how}", "add_norm", AddNorm, communicates=how != "alone")
+    for how in ("alone", "one_shot", "two_shot", "duplex")
 )
 
 
@@ -100,7 +101,7 @@ def _unfused(
     host: HostCommunicator, source: Tensor, residual: Any, weight: Any, normed: Any, *rest: Any
 ) -> None:
     """Runs the all-reduce, then the norm. The sum waits in `normed`, which is read before it is written."""
-    host.tables["all_reduce"].choose(source.nbytes).run(source, normed)
+    host.run_of(host.tables["all_reduce"].choose(source.nbytes))(source, normed)
     launch(host.mailboxes, ALONE, normed, residual, weight, normed, *rest)
 
 

@@ -80,3 +80,5 @@ class KernelSpec:
     """The number formats that it takes."""
     launches_early: bool = True
     """Whether it starts with pdl_prologue, and so may be launched while its predecessor runs."""
+    communicates: bool = True
+    """Whether it uses the mailboxes, and so must follow the rank's earlier collectives on any stream."""

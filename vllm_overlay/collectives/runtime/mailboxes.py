@@ -10,6 +10,7 @@ from vllm_overlay.collectives.runtime.layout import LANES, PAYLOAD, VECTOR_BYTES
 from vllm_overlay.distributed.host_memory import share_host_memory
 from vllm_overlay.distributed.peer_memory import share_peer_memory
 from vllm_overlay.distributed.vote import SetUp
+from vllm_overlay.utils import device as gpu
 from vllm_overlay.utils.sizes import cdiv
 
 Islands = Sequence[Sequence[int]]
@@ -62,7 +63,7 @@ class Mailboxes:
         warp_groups: int = 1,
     ) -> None:
         """Launches a kernel on the current stream. Ranks that differ in it or in `amount` get an error."""
-        stream = self.launcher.stream()
+        stream = self.launcher.stream() if spec.communicates else gpu.stream_handle(self.device)
         if blocks:
             kernel, number = self._kernels[spec.name, dtype]
             # Ranks compare this plus a message count, so spread the calls far apart.
