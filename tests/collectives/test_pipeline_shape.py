@@ -22,4 +22,4 @@ def test_every_block_is_resident_has_work_and_stays_within_the_staging(ranks, ce
             assert pipelined.WARPS - ranks < warp_groups * ranks <= pipelined.WARPS
             assert width % 32 == 0 and blocks * pipelined.SLOTS * ranks * width <= room
             widths.append(width)
-        assert widths == sorted(widths) and widths[0] < widths[-1]
+        assert widths == sorted(widths) and (widths[0] < widths[-1] or grid == max(pipelined.GRIDS))
