@@ -265,6 +265,9 @@ def with_a_wrong_winner(rank, winner):
     autotune.POLL_DELAYS, autotune._time = (0, 600), timed
     options = autotune.Options(rank.device, range(2), 60, cached=False)
     host = rank.vote.set_up("the host all-reduce", partial(autotune.build_communicator, options))
+    if host:
+        left_for_overlap = any(each.for_large_tensors for each in host.algorithms["all_reduce"])
+        assert left_for_overlap == (winner == "pipelined/8")
     return host and tuple(map(str, host.tables["all_reduce"].algorithms)), list(rank.log)
 
 

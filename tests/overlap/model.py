@@ -2,6 +2,7 @@
 
 import threading
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -151,5 +152,22 @@ def with_a_fault_at_start_up(rank):
 def with_the_halves_swapped(rank):
     join = halves.join
     halves.join = lambda cut, first, second: join(cut, second, first)
+    start(rank, "eager")
+    return rank.overlay.overlap.choice, rank.log[1:]
+
+
+def with_a_full_gpu(rank):
+    empty = torch.empty
+
+    def refusing(*size, **named):
+        if rank.number == 1 and size == (MAX_TOKENS * WIDTH * 8,):
+            raise torch.OutOfMemoryError
+        return empty(*size, **named)
+
+    def has_room(*arguments):
+        with mock.patch("torch.empty", refusing):
+            return calibration.has_room(*arguments)
+
+    steps.has_room = has_room
     start(rank, "eager")
     return rank.overlay.overlap.choice, rank.log[1:]

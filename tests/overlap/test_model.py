@@ -46,6 +46,11 @@ def test_the_check_at_start_up_catches_wrong_values(on_ranks, tmp_path):
     assert choice is other is None and "off, since 32 of 32 tokens got other values" in line
 
 
+def test_it_stays_off_on_all_ranks_where_one_has_no_room(on_ranks, tmp_path):
+    off = "vllm-overlay overlap: off, since the KV cache leaves too little memory for a step's halves"
+    assert on_ranks(model.with_a_full_gpu, scene(tmp_path)) == [(None, [off]), (None, [])]
+
+
 def test_a_failure_while_it_is_tried_stops_the_start(on_ranks, tmp_path):
     with pytest.raises(
         RankFailed, match=r"could not time a piece of the model: planted\. Set VLLM_OVERLAY_OVERLAP"

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.supervision.fake_link import FakeLinks
 from tests.supervision.rig import wait_for
@@ -31,7 +32,7 @@ def start_serving(rank, int8_wins=False):
             nccl = next(each for each in times if each.is_baseline)
             host.timings["all_reduce"][8 << 20] = {int8: 1000.0, nccl: 2500.0}
         host.tables["all_reduce"] = make_table(host.timings["all_reduce"])
-    startup.begin_serving(SimpleNamespace(get_model=object))
+    startup.begin_serving(SimpleNamespace(get_model=torch.nn.Module))
     wait_for(lambda: status_table.current().mine.link, 30, "the link")
     return samples()
 

@@ -19,6 +19,9 @@ FEWEST_TOKENS = 256
 _MOST_TOKENS = 4096
 _MARGIN = 1.03
 _REPLAYS = 3
+_LARGEST_CHECKED = 24 << 20
+_ROWS_A_TOKEN = 8
+"""Tensors of the model's width at a step's peak: four of its own, and four as the halves are joined."""
 _ROW_ERROR, _ODD_ROWS = 0.1, 0.1
 """Rounding moves a row by far less than the first. It also sends a few tokens to other experts."""
 
@@ -40,6 +43,21 @@ class Choice:
     algorithm: Algorithm | None
     """What large all-reduces take under overlap, or None for the table's choice."""
     speed_up: float
+
+
+def has_room(set_up: SetUp, shapes: Shapes, widest_layer: int, tokens: int, device: torch.device) -> bool:
+    """Whether every rank can hold a step in halves. Running out amid the collectives would end the server.
+
+    It tries an allocation, since vLLM may have capped torch's allocator below what is free.
+    """
+    # An MLP holds its gate and up projections beside their product.
+    values = tokens * (_ROWS_A_TOKEN * shapes.width + widest_layer * 3 // 2)
+    try:
+        torch.empty(values, dtype=shapes.dtype, device=device)
+        fits = True
+    except torch.OutOfMemoryError:
+        fits = False
+    return all(set_up.gather(fits))
 
 
 def calibrate(
@@ -73,7 +91,7 @@ def calibrate(
         return f"at {most} tokens it took {times[best] / times['whole']:.2f} times as long"
     del arguments, calls
     if choice.algorithm:
-        checks = [(ALL_REDUCE, choice.algorithm, half_bytes // 2)]
+        checks = [(ALL_REDUCE, choice.algorithm, min(half_bytes, _LARGEST_CHECKED))]
         self_test.check_chosen(host.mailboxes.launcher, shapes, checks, set_up)
     with set_up.step("get the same values in halves"):
         expected = trial.rows(trial.whole(*trial.arguments(compared)))

@@ -96,7 +96,7 @@ def begin_serving(worker: Any = None) -> None:
         if group.host:
             timeout = settings.hang_timeout(envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS)
             group.host.abort_state.set_deadline(timeout * _SHARE_OF_HANG_TIMEOUT)
-        if isinstance(group, TensorParallelGroup):
+        if worker and isinstance(group, TensorParallelGroup):
             group.start_overlap(worker)
     state.check()
     metrics.publish(state.groups)

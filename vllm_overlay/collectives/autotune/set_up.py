@@ -229,6 +229,8 @@ def _test_winners(set_up: SetUp, host: HostCommunicator, shapes: Shapes) -> None
     check = partial(self_test.check_chosen, host.mailboxes.launcher, shapes)
     large = _winners(host, large=True)
     if large and not set_up.optional(_LARGE_ONES, partial(check, large)):
+        for name, algorithms in host.algorithms.items():  # Overlap chooses among these.
+            host.algorithms[name] = [each for each in algorithms if not each.for_large_tensors]
         for name, timings in host.timings.items():
             kept = {
                 size: {each: time for each, time in times.items() if not each.for_large_tensors}

@@ -17,7 +17,7 @@ from vllm_overlay.collectives.ops.collective import Shapes
 from vllm_overlay.distributed.vote import SetUp, Vote
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.overlap import eager, halves
-from vllm_overlay.overlap.calibration import Choice, Trial, calibrate
+from vllm_overlay.overlap.calibration import Choice, Trial, calibrate, has_room
 from vllm_overlay.overlap.piece import Piece, as_tuple
 from vllm_overlay.overlap.relay import Relay
 
@@ -37,6 +37,10 @@ class Overlap:
         """Why each other piece that communicates has no cut."""
         self.choice: Choice | None = None
         self._started = False
+
+    @property
+    def _max_tokens(self) -> int:
+        return int(self._config.scheduler_config.max_num_batched_tokens)
 
     def start(self, vote: Vote, model: torch.nn.Module) -> None:
         """Decides for all ranks, after the warm-up, and logs the outcome."""
@@ -109,6 +113,9 @@ class Overlap:
             return self._relay.run(lambda half: work(parts[half]), enter)
 
     def _calibrate(self, root: torch.nn.Module, set_up: SetUp) -> Choice | str:
+        widest = max(getattr(layer, "output_size_per_partition", 0) for layer in root.modules())
+        if not has_room(set_up, self._shapes, widest, self._max_tokens, self._host.mailboxes.device):
+            return "the KV cache leaves too little memory for a step's halves"
         if model := eager.find(root):
             layers = model.trial_layers
             arguments = partial(model.trial_arguments, mrope=self._config.model_config.uses_mrope)
@@ -130,9 +137,8 @@ class Overlap:
     def _try(self, trial: Trial, set_up: SetUp) -> Choice | str:
         self._relay = Relay(self._host.mailboxes.device)
         set_up.owned.callback(self._relay.close)
-        max_tokens = self._config.scheduler_config.max_num_batched_tokens
         with torch.inference_mode(), set_forward_context(None, self._config):
-            return calibrate(self._host, self._shapes, trial, max_tokens, set_up)
+            return calibrate(self._host, self._shapes, trial, self._max_tokens, set_up)
 
     def _describe(self, outcome: Choice | str) -> str:
         if isinstance(outcome, str):
