@@ -29,8 +29,6 @@ _TOKENS: dict[Collective, tuple[int, ...]] = {
     ALL_GATHER: (1, 16, 64, 4096),
     REDUCE_SCATTER: (1, 16, 64, 4096),
 }
-_LARGEST_CHECKED = 24 << 20
-"""A check holds every rank's input on each GPU."""
 _JSON_NAMES = {"pipelined": "wide", "copy engine": "copy", "unfused": "apart"}
 """What a row's `method` calls these algorithms, for the programs that read it."""
 
@@ -52,7 +50,7 @@ def all_reduce_rows(
         times |= {
             f"eager_{side}": time for side, time in _time(set_up, host, calls, size, eager=True).items()
         }
-        checks = [(ALL_REDUCE, each, min(size, _LARGEST_CHECKED)) for each in (ours, nccl)]
+        checks = [(ALL_REDUCE, each, size) for each in (ours, nccl)]
         self_test.check_chosen(host.mailboxes.launcher, options.shapes, checks, set_up)
         rows.append({"ranks": set_up.size, "bytes": size} | times | described)
     return rows

@@ -19,7 +19,6 @@ FEWEST_TOKENS = 256
 _MOST_TOKENS = 4096
 _MARGIN = 1.03
 _REPLAYS = 3
-_LARGEST_CHECKED = 24 << 20
 _ROWS_A_TOKEN = 8
 """Tensors of the model's width at a step's peak: four of its own, and four as the halves are joined."""
 _ROW_ERROR, _ODD_ROWS = 0.1, 0.1
@@ -91,7 +90,7 @@ def calibrate(
         return f"at {most} tokens it took {times[best] / times['whole']:.2f} times as long"
     del arguments, calls
     if choice.algorithm:
-        checks = [(ALL_REDUCE, choice.algorithm, min(half_bytes, _LARGEST_CHECKED))]
+        checks = [(ALL_REDUCE, choice.algorithm, half_bytes)]
         self_test.check_chosen(host.mailboxes.launcher, shapes, checks, set_up)
     with set_up.step("get the same values in halves"):
         expected = trial.rows(trial.whole(*trial.arguments(compared)))

@@ -19,6 +19,8 @@ _ROUNDS = 5
 """Enough to use every slot with each tag and come round again."""
 _CHOSEN_ROUNDS = 2
 """A tensor of that size goes round the slots by itself."""
+_LARGEST_CHECKED = 24 << 20
+"""A check holds every rank's input on each GPU."""
 _LATENESS = 0.002
 """Long enough to take the others' kernels through every stage of waiting."""
 _PERIOD = 32_749
@@ -81,11 +83,15 @@ def check_small(
 
 
 def check_chosen(launcher: Launcher, shapes: Shapes, choices: Sequence[Choice], set_up: SetUp) -> bool:
-    """Checks algorithms with the settings that won the timing, each at its own size of the model's rows."""
+    """Checks algorithms with the settings that won the timing, each at its own size of the model's rows.
+
+    A size past 24 MiB is checked at that.
+    """
     with gpu.side_stream(launcher.device), set_up.step("get right values at the sizes of serving"):
         launcher.abort_state.check()
         for collective, algorithm, size in choices:
-            _replay(set_up, launcher, [Case(launcher, collective, algorithm, shapes, size)], _CHOSEN_ROUNDS)
+            capped = min(size, _LARGEST_CHECKED)
+            _replay(set_up, launcher, [Case(launcher, collective, algorithm, shapes, capped)], _CHOSEN_ROUNDS)
     return True
 
 
