@@ -38,10 +38,6 @@ class Overlap:
         self.choice: Choice | None = None
         self._started = False
 
-    @property
-    def _max_tokens(self) -> int:
-        return int(self._config.scheduler_config.max_num_batched_tokens)
-
     def start(self, vote: Vote, model: torch.nn.Module) -> None:
         """Decides for all ranks, after the warm-up, and logs the outcome."""
         torch.cuda.synchronize()  # A fault of the warm-up's last kernels is not overlap's.
@@ -113,15 +109,12 @@ class Overlap:
             return self._relay.run(lambda half: work(parts[half]), enter)
 
     def _calibrate(self, root: torch.nn.Module, set_up: SetUp) -> Choice | str:
-        widest = max(getattr(layer, "output_size_per_partition", 0) for layer in root.modules())
-        if not has_room(set_up, self._shapes, widest, self._max_tokens, self._host.mailboxes.device):
-            return "the KV cache leaves too little memory for a step's halves"
         if model := eager.find(root):
             layers = model.trial_layers
             arguments = partial(model.trial_arguments, mrope=self._config.model_config.uses_mrope)
             in_halves = partial(self._model_in_halves, model, layers)
             with model.on_trial():
-                outcome = self._try(Trial(arguments, layers, in_halves, list), set_up)
+                outcome = self._try(Trial(arguments, layers, in_halves, list), root, set_up)
             if isinstance(outcome, Choice):
                 model.module.forward = partial(self._forward, model)
             else:
@@ -132,13 +125,17 @@ class Overlap:
             return self.refusals[0] if self.refusals else "the model is not compiled in pieces"
         piece = pieces[len(pieces) // 2]
         in_halves = partial(self._piece_in_halves, piece)
-        return self._try(Trial(piece.make_arguments, piece.run, in_halves, piece.rows), set_up)
+        return self._try(Trial(piece.make_arguments, piece.run, in_halves, piece.rows), root, set_up)
 
-    def _try(self, trial: Trial, set_up: SetUp) -> Choice | str:
-        self._relay = Relay(self._host.mailboxes.device)
+    def _try(self, trial: Trial, root: torch.nn.Module, set_up: SetUp) -> Choice | str:
+        device, max_tokens = self._host.mailboxes.device, self._config.scheduler_config.max_num_batched_tokens
+        widest = max(getattr(layer, "output_size_per_partition", 0) for layer in root.modules())
+        if not has_room(set_up, self._shapes, widest, max_tokens, device):
+            return "the KV cache leaves too little memory for a step's halves"
+        self._relay = Relay(device)
         set_up.owned.callback(self._relay.close)
         with torch.inference_mode(), set_forward_context(None, self._config):
-            return calibrate(self._host, self._shapes, trial, self._max_tokens, set_up)
+            return calibrate(self._host, self._shapes, trial, max_tokens, set_up)
 
     def _describe(self, outcome: Choice | str) -> str:
         if isinstance(outcome, str):
