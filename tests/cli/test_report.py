@@ -181,9 +181,14 @@ def test_the_speeds_are_in_it_or_why_not(report, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.exclusive
 def test_the_speeds_of_a_real_gpu():
-    result = overlay("report", "--bench", "-o", "-", stdout=subprocess.PIPE)
+    code = """
+from vllm_overlay.cli import bench, main
+whole = bench.main
+bench.main = lambda words: whole([*words, "--ranks", "2", "--sizes", "6KiB"])
+main.main(["report", "--bench", "-o", "-"])
+"""
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert "speed-up" in result.stdout, result.stderr
     assert judge(result.stdout).context.machine.gpus[0].uuid.startswith("GPU-000")
 

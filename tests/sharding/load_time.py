@@ -8,6 +8,7 @@ its slowest rank, so that one counts, with its best of several loads.
 
 import contextlib
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -37,6 +38,14 @@ def seconds(fill, device):
     return time.perf_counter() - start
 
 
+def cache_afresh(path):
+    """The size of a file's pages in the cache depends on how it was written, and moves a load by a third."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        file.read()
+
+
 def measure(folder, model, weights, changes):
     from vllm_overlay.sharding import hooks
 
@@ -46,6 +55,8 @@ def measure(folder, model, weights, changes):
     tensors = hooks.padded_weights(load_file(original / "model.safetensors").items(), server.model_config)
     (beforehand := folder / "beforehand").mkdir()
     save_file({name: tensor.clone() for name, tensor in tensors}, beforehand / "model.safetensors")
+    for checkpoint in (original, beforehand):
+        cache_afresh(checkpoint / "model.safetensors")
 
     @contextlib.contextmanager
     def padded_beforehand():
