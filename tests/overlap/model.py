@@ -14,6 +14,7 @@ from vllm_overlay.overlap.hooks import steps
 
 WIDTH, MAX_TOKENS = 64, 64
 faults = []
+workspace = SimpleNamespace(tokens=0, locked=False)
 
 
 def _register_operators():
@@ -28,6 +29,8 @@ def _register_operators():
         """Reads the step's padding as a MoE router does. A half that is told to fails here."""
         if faults and faults[0] == (threading.current_thread() is not threading.main_thread()):
             raise ZeroDivisionError("planted")
+        assert len(x) <= workspace.tokens or not workspace.locked, "The workspace is locked."
+        workspace.tokens = max(workspace.tokens, len(x))
         padding = get_forward_context().is_padding
         return x.clone() if padding is None else x.masked_fill(padding[: len(x), None], 0)
 
@@ -80,7 +83,7 @@ def shrink_calibration(rank, config, gain=True):
     calibration.time_calls = timed
 
 
-def start(rank, backend, gain=True):
+def start(rank, backend, gain=True, context=MAX_TOKENS):
     """Compiles, warms up and calibrates."""
     from vllm import ir
     from vllm.config import CompilationMode, CUDAGraphMode, get_current_vllm_config
@@ -113,17 +116,21 @@ def start(rank, backend, gain=True):
         ):
             return model(hidden)
 
-    whole = {tokens: step(tokens, 3) for tokens in (MAX_TOKENS, 37, 15)}
-    with ir.enable_torch_wrap(True):
+    whole = {tokens: step(tokens, 3) for tokens in (context, 37, 15)}
+    workspace.locked, config.scheduler_config.max_num_seqs = True, 1
+    with (
+        ir.enable_torch_wrap(True),
+        mock.patch.object(config, "model_config", SimpleNamespace(max_model_len=context)),
+    ):
         startup.begin_serving(SimpleNamespace(get_model=lambda: model))
     return step, whole, events
 
 
-def same_in_halves(rank, backend, gain=True):
+def same_in_halves(rank, backend, gain=True, context=MAX_TOKENS):
     """Returns the log, whether the graph came from the cache, and each step's order of events."""
     from vllm.compilation.counter import compilation_counter
 
-    step, whole, events = start(rank, backend, gain)
+    step, whole, events = start(rank, backend, gain, context)
     orders = {}
     for tokens, expected in whole.items():
         torch.testing.assert_close(step(tokens, 3), expected, atol=0.05, rtol=0.02)
@@ -144,9 +151,12 @@ def with_a_fault(rank, in_second_half):
     return None
 
 
-def with_a_fault_at_start_up(rank):
-    faults.append(True)
-    start(rank, "eager")
+def with_a_fault_at_start_up(rank, failing):
+    """Returns the log. The steps that follow must be right."""
+    faults.extend([True] * (rank.number in failing))
+    step, whole, _ = start(rank, "eager")
+    torch.testing.assert_close(step(37, 3), whole[37], atol=0, rtol=0)
+    return rank.log[1:]
 
 
 def with_the_halves_swapped(rank):

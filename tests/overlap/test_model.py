@@ -1,5 +1,7 @@
 """Overlap through vLLM's real compiler and cache, on emulated GPUs."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.overlap import model
@@ -51,8 +53,37 @@ def test_it_stays_off_on_all_ranks_where_one_has_no_room(on_ranks, tmp_path):
     assert on_ranks(model.with_a_full_gpu, scene(tmp_path)) == [(None, [off]), (None, [])]
 
 
-def test_a_failure_while_it_is_tried_stops_the_start(on_ranks, tmp_path):
+def test_it_is_tried_on_no_more_tokens_than_the_requests_can_hold(on_ranks, tmp_path):
+    (log, _, orders), _ = on_ranks(model.same_in_halves, scene(tmp_path), "eager", True, 40)
+    assert log == [ON.replace("16", "20")] and orders[40]
+
+
+@pytest.mark.parametrize(
+    ("requests", "context", "draft_slots", "tokens"),
+    [
+        (4, 256, 0, 1024),
+        (1, 1000, 0, 1000),
+        (256, 4096, 0, 2048),
+        (256, 4096, 1, 1792),
+        (2048, 4096, 1, 1024),
+    ],
+)
+def test_the_largest_step_is_that_of_vllms_profile_run(requests, context, draft_slots, tokens):
+    config = SimpleNamespace(
+        scheduler_config=SimpleNamespace(max_num_batched_tokens=2048, max_num_seqs=requests),
+        model_config=SimpleNamespace(max_model_len=context),
+        speculative_config=draft_slots and SimpleNamespace(max_num_new_slots_for_drafting=draft_slots),
+    )
+    assert model.steps.largest_step(config) == tokens
+
+
+def test_a_failure_of_all_ranks_while_it_is_tried_costs_only_overlap(on_ranks, tmp_path):
+    log, _ = on_ranks(model.with_a_fault_at_start_up, scene(tmp_path), (0, 1))
+    assert log[-1] == "vllm-overlay overlap: off, since rank 0 could not time a piece of the model: planted"
+
+
+def test_a_failure_that_leaves_the_ranks_out_of_step_stops_the_start(on_ranks, tmp_path):
     with pytest.raises(
         RankFailed, match=r"could not time a piece of the model: planted\. Set VLLM_OVERLAY_OVERLAP"
     ):
-        on_ranks(model.with_a_fault_at_start_up, scene(tmp_path))
+        on_ranks(model.with_a_fault_at_start_up, scene(tmp_path, VLLM_OVERLAY_HANG_TIMEOUT="6"), (0,))

@@ -42,10 +42,10 @@ class Overlap:
         """Decides for all ranks, after the warm-up, and logs the outcome."""
         torch.cuda.synchronize()  # A fault of the warm-up's last kernels is not overlap's.
         outcome = _obstacle(self._config) or vote.set_up("overlap", partial(self._calibrate, model))
-        if outcome is None:  # The other ranks may have launched collectives that the failed one never will.
-            raise OverlayError(
-                f"While trying overlap, {vote.failures['overlap']}. Set VLLM_OVERLAY_OVERLAP=off."
-            )
+        if outcome is None:
+            outcome = str(vote.failures["overlap"])
+            if not vote.set_up("the collectives of overlap's trial", self._drain):
+                raise OverlayError(f"While trying overlap, {outcome}. Set VLLM_OVERLAY_OVERLAP=off.")
         self._started = True
         for piece in self.pieces:
             piece.sample = None
@@ -113,12 +113,12 @@ class Overlap:
             layers = model.trial_layers
             arguments = partial(model.trial_arguments, mrope=self._config.model_config.uses_mrope)
             in_halves = partial(self._model_in_halves, model, layers)
-            with model.on_trial():
+            with model.on_trial(), ExitStack() as unless_chosen:
+                unless_chosen.callback(model.release)
                 outcome = self._try(Trial(arguments, layers, in_halves, list), root, set_up)
-            if isinstance(outcome, Choice):
-                model.module.forward = partial(self._forward, model)
-            else:
-                model.release()
+                if isinstance(outcome, Choice):
+                    unless_chosen.pop_all()
+                    model.module.forward = partial(self._forward, model)
             return outcome
         pieces = [piece for piece in self.pieces if piece.sample]
         if not pieces:
@@ -128,7 +128,7 @@ class Overlap:
         return self._try(Trial(piece.make_arguments, piece.run, in_halves, piece.rows), root, set_up)
 
     def _try(self, trial: Trial, root: torch.nn.Module, set_up: SetUp) -> Choice | str:
-        device, max_tokens = self._host.mailboxes.device, self._config.scheduler_config.max_num_batched_tokens
+        device, max_tokens = self._host.mailboxes.device, largest_step(self._config)
         widest = max(getattr(layer, "output_size_per_partition", 0) for layer in root.modules())
         if not has_room(set_up, self._shapes, widest, max_tokens, device):
             return "the KV cache leaves too little memory for a step's halves"
@@ -136,6 +136,13 @@ class Overlap:
         set_up.owned.callback(self._relay.close)
         with torch.inference_mode(), set_forward_context(None, self._config):
             return calibrate(self._host, self._shapes, trial, max_tokens, set_up)
+
+    def _drain(self, set_up: SetUp) -> bool:
+        """The ranks are still in step if every collective ends. One that a failed rank missed gives up."""
+        with set_up.step("end them"):
+            torch.cuda.synchronize()
+            self._host.abort_state.check()
+        return True
 
     def _describe(self, outcome: Choice | str) -> str:
         if isinstance(outcome, str):
@@ -151,6 +158,14 @@ def splits_steps(config: VllmConfig) -> bool:
     parallel = config.parallel_config
     idle = parallel.data_parallel_size == 1 and parallel.dbo_schedule == "dispatch-combine-overlap"
     return bool(parallel.use_ubatching and not idle)
+
+
+def largest_step(config: VllmConfig) -> int:
+    """The tokens of vLLM's profile run. It sizes the MoE layers' workspace, which cannot grow afterwards."""
+    tokens, requests = config.scheduler_config.max_num_batched_tokens, config.scheduler_config.max_num_seqs
+    slots = config.speculative_config.max_num_new_slots_for_drafting if config.speculative_config else 0
+    for_drafts = min(requests, tokens // (1 + slots)) * slots
+    return int(min(tokens - for_drafts, requests * config.model_config.max_model_len))
 
 
 def _obstacle(config: VllmConfig) -> str | None:
