@@ -51,7 +51,9 @@ def describe(gpu: Gpu) -> None:
 @functools.cache
 def install() -> None:
     """Makes that GPU vLLM's platform. Call it before anything imports vLLM."""
-    os.environ["VLLM_TARGET_DEVICE"] = "cuda"
+    # As FlashInfer is imported, the CUTLASS DSL would start the driver, which can crash a forked process.
+    # This is the architecture that it assumes where it finds no GPU.
+    os.environ.update(VLLM_TARGET_DEVICE="cuda", CUTE_DSL_ARCH="sm_100a")
     sys.modules.update({name: ModuleType(name) for name in _EXTENSIONS})
 
     import vllm.platforms

@@ -17,6 +17,7 @@ from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.model_loader import utils as loading
 from vllm.model_executor.offloader.base import BaseOffloader, set_offloader
+from vllm.utils import deep_gemm
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.workspace import init_workspace_manager
 
@@ -109,6 +110,7 @@ def as_rank(config: VllmConfig, stage: int) -> Iterator[None]:
         # It takes seconds to import the CUTLASS DSL, for a kernel that will not run.
         stack.enter_context(mock.patch.object(GateLinear, "_register_sm90_bf16x3_warmup"))
         stack.enter_context(mock.patch.object(loading, "record_metadata_for_reloading", lambda _: None))
+        stack.enter_context(mock.patch.object(deep_gemm, "_apply_pdl"))  # It would start the driver.
         stack.enter_context(set_current_vllm_config(config))
         stack.enter_context(set_default_torch_dtype(config.model_config.dtype))
         init_workspace_manager(META)
