@@ -1,4 +1,4 @@
-"""Sizing leaves the driver alone: with a real one, starting it in the forked process can crash."""
+"""Sizing runs in a fork, where CUDA must not start."""
 
 import json
 import os

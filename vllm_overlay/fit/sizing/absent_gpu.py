@@ -42,6 +42,9 @@ def describe(gpu: Gpu) -> None:
     _gpu.update(
         name=gpu.name or "", memory_bytes=gpu.memory_bytes, capability=gpu.compute_capability or (9, 0)
     )
+    # As FlashInfer is imported, the CUTLASS DSL would otherwise start the driver to ask.
+    major, minor = _gpu["capability"]
+    os.environ["CUTE_DSL_ARCH"] = f"sm_{major}{minor}{'a' * (major >= 9)}"
     # The one choice of a kernel that vLLM makes as it is imported.
     cutlass: Any = sys.modules.get("vllm.model_executor.kernels.linear.scaled_mm.cutlass")
     if cutlass and is_installed():
@@ -51,9 +54,7 @@ def describe(gpu: Gpu) -> None:
 @functools.cache
 def install() -> None:
     """Makes that GPU vLLM's platform. Call it before anything imports vLLM."""
-    # As FlashInfer is imported, the CUTLASS DSL would start the driver, which can crash a forked process.
-    # This is the architecture that it assumes where it finds no GPU.
-    os.environ.update(VLLM_TARGET_DEVICE="cuda", CUTE_DSL_ARCH="sm_100a")
+    os.environ["VLLM_TARGET_DEVICE"] = "cuda"
     sys.modules.update({name: ModuleType(name) for name in _EXTENSIONS})
 
     import vllm.platforms
