@@ -2,13 +2,14 @@
 
 usage: python -m tests.sharding.load_time
 
-One layer at -tp 3, from the page cache to the GPU, or to host memory where there is none. A start waits for
-its slowest rank, so that one counts, with its best of several loads.
+One layer at -tp 3, from the disk and from the page cache, to the GPU or else to host memory. The two loads
+take turns, and `added` is the median over those pairs, on the rank where it is largest.
 """
 
 import contextlib
 import json
 import os
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -20,7 +21,8 @@ from safetensors.torch import load_file, save_file
 from tests.sharding import absent_ranks, checkpoints
 from tests.sharding.configs import config
 
-RANKS, LOADS = 3, 7
+RANKS = 3
+PAIRS = {"disk": 12, "page cache": 20}
 _ONE_LAYER = {"num_hidden_layers": 1, "vocab_size": checkpoints.VOCABULARY, "tie_word_embeddings": False}
 _EXPERTS = {"first_k_dense_replace": 0, "n_routed_experts": 16, "num_experts_per_tok": 2, "use_qk_norm": True}
 CASES = {
@@ -38,12 +40,10 @@ def seconds(fill, device):
     return time.perf_counter() - start
 
 
-def cache_afresh(path):
-    """The size of a file's pages in the cache depends on how it was written, and moves a load by a third."""
+def evict(path):
     with path.open("rb") as file:
         os.fsync(file.fileno())
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-        file.read()
 
 
 def measure(folder, model, weights, changes):
@@ -55,8 +55,6 @@ def measure(folder, model, weights, changes):
     tensors = hooks.padded_weights(load_file(original / "model.safetensors").items(), server.model_config)
     (beforehand := folder / "beforehand").mkdir()
     save_file({name: tensor.clone() for name, tensor in tensors}, beforehand / "model.safetensors")
-    for checkpoint in (original, beforehand):
-        cache_afresh(checkpoint / "model.safetensors")
 
     @contextlib.contextmanager
     def padded_beforehand():
@@ -66,19 +64,32 @@ def measure(folder, model, weights, changes):
         ):
             yield
 
-    best = []
+    def pair(fill, source, padding_first):
+        times = {}
+        for checkpoint in (original, beforehand) if padding_first else (beforehand, original):
+            if source == "disk":
+                evict(checkpoint / "model.safetensors")
+            with padded_beforehand() if checkpoint == beforehand else contextlib.nullcontext():
+                times[checkpoint] = seconds(fill, device)
+        return times[original] / times[beforehand], times[beforehand]
+
+    medians = {source: [] for source in PAIRS}
     for rank in range(RANKS):
         with absent_ranks.built(server, rank) as (shard, fill):
             for parameter in shard.parameters():
                 parameter.data = parameter.data.to(device)
-            padding = plain = float("inf")
-            for _ in range(LOADS):
-                padding = min(padding, seconds(fill, device))
-                with padded_beforehand():
-                    plain = min(plain, seconds(fill, device))
-        best.append((padding, plain))
-    padding, plain = map(max, zip(*best, strict=True))
-    return {"to": device, "padding_ms": round(padding * 1e3, 1), "beforehand_ms": round(plain * 1e3, 1)}
+            # The disk goes first: the cache's pages for a file that was just written are of other sizes.
+            for source, count in PAIRS.items():
+                pairs = [pair(fill, source, turn % 2) for turn in range(count)]
+                medians[source].append([statistics.median(each) for each in zip(*pairs, strict=True)])
+    for source, ranks in medians.items():
+        ratio, plain = max(ranks)
+        yield {
+            "from": source,
+            "to": device,
+            "beforehand_ms": round(plain * 1e3, 1),
+            "added": f"{ratio - 1:.1%}",
+        }
 
 
 def main():
@@ -86,7 +97,8 @@ def main():
         absent_ranks.start(cache)  # In this process, since a fork could not use the GPU.
         for name, case in CASES.items():
             with tempfile.TemporaryDirectory() as folder:
-                print(json.dumps({"layer": name} | measure(Path(folder), *case)), flush=True)
+                for row in measure(Path(folder), *case):
+                    print(json.dumps({"layer": name} | row), flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from vllm_overlay.sharding.recipe import Recipe, Run
 from vllm_overlay.sharding.tensors import padded_weights
 
 SOURCE = torch.arange(60.0).view(3, 5, 4)
-RUNS = [Run(0, 0, 2), Run(0, 3, 2), Run(2, 5, 3)]
+RUNS = (Run(0, 0, 2), Run(0, 3, 2), Run(2, 5, 3))
 PADDED = torch.cat([SOURCE[:, :2], torch.ones(3, 1, 4), SOURCE[:, :2], SOURCE[:, 2:], torch.ones(3, 2, 4)], 1)
 OPERATIONS = [
     lambda tensor, dim, at: tensor.narrow(dim, at, tensor.shape[dim] - at),
@@ -49,6 +49,13 @@ def test_it_behaves_as_the_padded_numbers_would(operations, inference, data):
 def test_a_shard_without_padding_is_the_checkpoints_own_memory():
     shard = pad(SOURCE, 1, 10, RUNS).narrow(1, 5, 3)
     assert not isinstance(shard, PaddedTensor) and shard.data_ptr() == SOURCE[:, 2:].data_ptr()
+
+
+def test_vllms_copy_takes_no_detour_through_the_dispatcher(monkeypatch):
+    from vllm.model_executor.utils import copy_weight_
+
+    monkeypatch.setattr(PaddedTensor, "__torch_dispatch__", classmethod(lambda *_: pytest.fail("a detour")))
+    assert torch.equal(copy_weight_(torch.empty(PADDED.shape), pad(SOURCE, 1, 10, RUNS, fill=1)), PADDED)
 
 
 def test_a_change_in_place_is_not_lost_in_silence():

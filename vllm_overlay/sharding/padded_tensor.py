@@ -5,7 +5,7 @@ every rank read and copy the whole checkpoint. So their cuts only note what is l
 straight from the file. Any other operation is given the padded numbers in full.
 """
 
-from collections.abc import Iterable
+import functools
 from typing import Any
 
 import torch
@@ -16,18 +16,20 @@ from vllm_overlay.sharding.recipe import Run
 from vllm_overlay.utils.sizes import cdiv
 
 
-def pad(source: Tensor, dim: int, size: int, runs: Iterable[Run], fill: float = 0) -> Tensor:
+def pad(source: Tensor, dim: int, size: int, runs: tuple[Run, ...], fill: float = 0) -> Tensor:
     """`source` with `size` places along `dim`. The runs come in the order of their targets."""
-    runs = tuple(runs)
     if len(runs) == 1 and runs[0].length == size:
         return source.narrow(dim, runs[0].source, size)
     return PaddedTensor(source, dim, size, runs, fill)
 
 
 class PaddedTensor(Tensor):
-    """The cuts are methods: a trip through torch's dispatcher would add up over a MoE's many tensors."""
+    """The cuts and the copy are methods: torch's dispatcher would add up over a MoE's many tensors."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    _only_row: Tensor | None = None
+    """vLLM takes each expert's tensor through unsqueeze(0) and unbind()."""
 
     @staticmethod
     def __new__(cls, source: Tensor, dim: int, size: int, runs: tuple[Run, ...], fill: float) -> Any:
@@ -43,12 +45,7 @@ class PaddedTensor(Tensor):
             return self._over(self._source.narrow(dim, start, length), self._dim)
         if not 0 <= start <= start + length <= self._size:
             return self._in_full().narrow(dim, start, length)
-        runs = []
-        for run in self._runs:
-            low, high = max(start, run.target), min(start + length, run.target + run.length)
-            if low < high:
-                runs.append(Run(run.source + low - run.target, low - start, high - low))
-        return pad(self._source, self._dim, length, runs, self._fill)
+        return pad(self._source, self._dim, length, _within(self._runs, start, length), self._fill)
 
     def chunk(self, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
         size = self.shape[dim]
@@ -56,40 +53,65 @@ class PaddedTensor(Tensor):
         return tuple(self.narrow(dim, start, min(each, size - start)) for start in range(0, size, each))
 
     def unbind(self, dim: Any = 0) -> tuple[Tensor, ...]:
+        if dim == 0 and self._only_row is not None:
+            return (self._only_row,)
         dim %= self.dim()
         if dim == self._dim:
             return self._in_full().unbind(dim)
         return tuple(self._over(part, self._dim - (dim < self._dim)) for part in self._source.unbind(dim))
 
     def unsqueeze(self, dim: int) -> Tensor:
-        return self._over(self._source.unsqueeze(dim), self._dim + (dim % (self.dim() + 1) <= self._dim))
+        wider = self._over(self._source.unsqueeze(dim), self._dim + (dim % (self.dim() + 1) <= self._dim))
+        wider._only_row = self if dim == 0 else None
+        return wider
+
+    def overlay_copy_to(self, target: Tensor) -> Tensor:
+        """`target.copy_(self)`, for vLLM's `copy_weight_`."""
+        return self._write(target) if target.shape == self.shape else target.copy_(self._in_full())
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if (
-            func is torch.ops.aten.copy_.default
-            and not isinstance(args[0], cls)
-            and args[0].shape == args[1].shape
-        ):
-            return args[1]._write(args[0])
+        if func is torch.ops.aten.copy_.default and not isinstance(args[0], cls):
+            return args[1].overlay_copy_to(args[0])
         if func._schema.is_mutable and isinstance(args[0], cls):
             raise RuntimeError(f"A padded tensor cannot be changed in place, as {func} would.")
         args, kwargs = tree_map_only(cls, cls._in_full, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    def _over(self, source: Tensor, dim: int) -> Tensor:
+    def _over(self, source: Tensor, dim: int) -> "PaddedTensor":
         return PaddedTensor(source, dim, self._size, self._runs, self._fill)
 
     def _in_full(self) -> Tensor:
         return self._write(self._source.new_empty(self.shape))
 
     def _write(self, target: Tensor) -> Tensor:
-        done = 0
-        for run in (*self._runs, Run(0, self._size, 0)):
-            if run.target > done:
-                target.narrow(self._dim, done, run.target - done).fill_(self._fill)
-            if run.length:
-                part = self._source.narrow(self._dim, run.source, run.length)
-                target.narrow(self._dim, run.target, run.length).copy_(part)
-            done = run.target + run.length
+        lengths, starts = _stretches(self._runs, self._size)
+        for part, start, length in zip(
+            target.split_with_sizes(lengths, self._dim), starts, lengths, strict=True
+        ):
+            if start is None:
+                part.fill_(self._fill)
+            else:
+                part.copy_(self._source.narrow(self._dim, start, length))
         return target
+
+
+@functools.cache
+def _within(runs: tuple[Run, ...], start: int, length: int) -> tuple[Run, ...]:
+    """What is left of the runs in a part of their target."""
+    ends = ((run, max(start, run.target), min(start + length, run.target + run.length)) for run in runs)
+    return tuple(
+        Run(run.source + low - run.target, low - start, high - low) for run, low, high in ends if low < high
+    )
+
+
+@functools.cache
+def _stretches(runs: tuple[Run, ...], size: int) -> tuple[tuple[int, ...], tuple[int | None, ...]]:
+    """The lengths of the runs and gaps, and where in the source each begins. A gap has None."""
+    found: list[tuple[int, int | None]] = []
+    done = 0
+    for run in runs:
+        found += [(run.target - done, None), (run.length, run.source)]
+        done = run.target + run.length
+    lengths, starts = zip(*(each for each in (*found, (size - done, None)) if each[0]), strict=True)
+    return lengths, starts
