@@ -13,7 +13,7 @@ from vllm_overlay.overlap import calibration, halves
 from vllm_overlay.overlap.hooks import steps
 
 WIDTH, MAX_TOKENS = 64, 64
-faults = []
+faults, shared_experts = [], []
 workspace = SimpleNamespace(tokens=0, locked=False)
 
 
@@ -28,6 +28,7 @@ def _register_operators():
     def route(x: torch.Tensor) -> torch.Tensor:
         """Reads the step's padding as a MoE router does. A half that is told to fails here."""
         if faults and faults[0] == (threading.current_thread() is not threading.main_thread()):
+            shared_experts[0]._output[0] = x
             raise ZeroDivisionError("planted")
         assert len(x) <= workspace.tokens or not workspace.locked, "The workspace is locked."
         workspace.tokens = max(workspace.tokens, len(x))
@@ -41,6 +42,7 @@ def _register_operators():
 def _model_class():
     from vllm.compilation.decorators import support_torch_compile
     from vllm.distributed import tensor_model_parallel_all_reduce
+    from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
     from vllm.model_executor.layers.layernorm import RMSNorm
 
     @support_torch_compile
@@ -49,6 +51,9 @@ def _model_class():
             super().__init__()
             random = torch.Generator().manual_seed(vllm_config.parallel_config.rank)
             self.norm = RMSNorm(WIDTH).bfloat16()
+            shared_experts.append(shared := object.__new__(SharedExperts))
+            torch.nn.Module.__init__(shared)
+            self.shared, shared._output = shared, [None, None]
             self.qkv, self.out, self.down = (
                 torch.nn.Parameter((torch.randn(WIDTH, WIDTH * times, generator=random) / 8).bfloat16())
                 for times in (2, 1, 1)
@@ -151,10 +156,13 @@ def with_a_fault(rank, in_second_half):
     return None
 
 
-def with_a_fault_at_start_up(rank, failing):
-    """Returns the log. The steps that follow must be right."""
+def with_a_fault_at_start_up(rank, failing, stuck=False):
+    """Returns the log. The steps that follow must be right. `stuck` stands for NCCL, which never gives up."""
+    if stuck:
+        calibration._DRAIN_SECONDS, streams.busy = 0.1, rank.number == 1
     faults.extend([True] * (rank.number in failing))
     step, whole, _ = start(rank, "eager")
+    assert shared_experts[0]._output == [None, None] and rank.overlay.overlap._relay._error is None
     torch.testing.assert_close(step(37, 3), whole[37], atol=0, rtol=0)
     return rank.log[1:]
 

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import torch
 
+busy = False
+
 
 def install(cuda):
     """Returns a list, which gains "sent" when work is put on a side stream and "awaited" when it must run."""
@@ -22,7 +24,9 @@ def install(cuda):
         events.append("awaited")
         run_up_to(event.count)
 
-    compute = SimpleNamespace(wait_event=wait_event, synchronize=lambda: None, cuda_stream=0)
+    compute = SimpleNamespace(
+        wait_event=wait_event, synchronize=lambda: None, query=lambda: not busy, cuda_stream=0
+    )
 
     @contextlib.contextmanager
     def use(stream):

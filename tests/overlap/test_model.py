@@ -82,8 +82,11 @@ def test_a_failure_of_all_ranks_while_it_is_tried_costs_only_overlap(on_ranks, t
     assert log[-1] == "vllm-overlay overlap: off, since rank 0 could not time a piece of the model: planted"
 
 
-def test_a_failure_that_leaves_the_ranks_out_of_step_stops_the_start(on_ranks, tmp_path):
+@pytest.mark.parametrize(("failing", "stuck"), [((0,), False), ((0, 1), True)], ids=["ours", "nccl"])
+def test_a_failure_that_leaves_a_collective_waiting_stops_the_start(on_ranks, tmp_path, failing, stuck):
     with pytest.raises(
         RankFailed, match=r"could not time a piece of the model: planted\. Set VLLM_OVERLAY_OVERLAP"
     ):
-        on_ranks(model.with_a_fault_at_start_up, scene(tmp_path, VLLM_OVERLAY_HANG_TIMEOUT="6"), (0,))
+        on_ranks(
+            model.with_a_fault_at_start_up, scene(tmp_path, VLLM_OVERLAY_HANG_TIMEOUT="6"), failing, stuck
+        )

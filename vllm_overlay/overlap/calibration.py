@@ -1,5 +1,6 @@
 """Finds from how many tokens overlap pays, and with which algorithm, by running one real piece."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,7 @@ FEWEST_TOKENS = 256
 _MOST_TOKENS = 4096
 _MARGIN = 1.03
 _REPLAYS = 3
+_DRAIN_SECONDS = 30
 _ROWS_A_TOKEN = 8
 """Tensors of the model's width at a step's peak: four of its own, and four as the halves are joined."""
 _ROW_ERROR, _ODD_ROWS = 0.1, 0.1
@@ -56,7 +58,20 @@ def has_room(set_up: SetUp, shapes: Shapes, widest_layer: int, tokens: int, devi
         fits = True
     except torch.OutOfMemoryError:
         fits = False
+    torch.cuda.empty_cache()  # Or a small tensor that lasts could hold the whole block.
     return all(set_up.gather(fits))
+
+
+def drain(host: HostCommunicator, set_up: SetUp) -> bool:
+    """After a failed trial, raises unless every collective ends. One that a rank has missed never does."""
+    with set_up.step("end them"):
+        stream, deadline = torch.cuda.current_stream(), time.monotonic() + _DRAIN_SECONDS
+        while not stream.query():  # NCCL would wait for ever.
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"they took over {_DRAIN_SECONDS} s")
+            time.sleep(0.01)
+        host.abort_state.check()
+    return True
 
 
 def calibrate(

@@ -52,8 +52,11 @@ class Relay:
         later = self._thread.submit(second)
         results = [self._take_turns(0, work), later.result()]
         self._offers, self._shares = {}, {}
-        if self._error:
-            raise self._error
+        try:
+            if self._error:
+                raise self._error
+        finally:
+            self._error = None  # Its frames hold the step's tensors.
         return results
 
     def detour(self, run: Run) -> Run:

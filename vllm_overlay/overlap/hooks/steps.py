@@ -17,7 +17,7 @@ from vllm_overlay.collectives.ops.collective import Shapes
 from vllm_overlay.distributed.vote import SetUp, Vote
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.overlap import eager, halves
-from vllm_overlay.overlap.calibration import Choice, Trial, calibrate, has_room
+from vllm_overlay.overlap.calibration import Choice, Trial, calibrate, drain, has_room
 from vllm_overlay.overlap.piece import Piece, as_tuple
 from vllm_overlay.overlap.relay import Relay
 
@@ -44,11 +44,13 @@ class Overlap:
         outcome = _obstacle(self._config) or vote.set_up("overlap", partial(self._calibrate, model))
         if outcome is None:
             outcome = str(vote.failures["overlap"])
-            if not vote.set_up("the collectives of overlap's trial", self._drain):
+            if not vote.set_up("the collectives of overlap's trial", partial(drain, self._host)):
                 raise OverlayError(f"While trying overlap, {outcome}. Set VLLM_OVERLAY_OVERLAP=off.")
+            _forget_unfinished_layers(model)
         self._started = True
         for piece in self.pieces:
             piece.sample = None
+        torch.cuda.empty_cache()  # vLLM has sized the KV cache with none cached.
         if isinstance(outcome, Choice):
             self.choice = outcome
         if vote.rank == 0:
@@ -137,13 +139,6 @@ class Overlap:
         with torch.inference_mode(), set_forward_context(None, self._config):
             return calibrate(self._host, self._shapes, trial, max_tokens, set_up)
 
-    def _drain(self, set_up: SetUp) -> bool:
-        """The ranks are still in step if every collective ends. One that a failed rank missed gives up."""
-        with set_up.step("end them"):
-            torch.cuda.synchronize()
-            self._host.abort_state.check()
-        return True
-
     def _describe(self, outcome: Choice | str) -> str:
         if isinstance(outcome, str):
             return f"off, since {outcome}"
@@ -166,6 +161,15 @@ def largest_step(config: VllmConfig) -> int:
     slots = config.speculative_config.max_num_new_slots_for_drafting if config.speculative_config else 0
     for_drafts = min(requests, tokens // (1 + slots)) * slots
     return int(min(tokens - for_drafts, requests * config.model_config.max_model_len))
+
+
+def _forget_unfinished_layers(model: torch.nn.Module) -> None:
+    """A MoE layer that fails keeps its shared experts' result, and its next call would assert."""
+    from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
+
+    for module in model.modules():
+        if isinstance(module, SharedExperts):
+            module._output = [None, None]
 
 
 def _obstacle(config: VllmConfig) -> str | None:
