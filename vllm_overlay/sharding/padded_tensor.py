@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 from torch.utils._pytree import tree_map_only
 
 from vllm_overlay.sharding.recipe import Run
@@ -67,6 +68,8 @@ class PaddedTensor(Tensor):
 
     def overlay_copy_to(self, target: Tensor) -> Tensor:
         """`target.copy_(self)`, for vLLM's `copy_weight_`."""
+        if _get_current_dispatch_mode():  # vLLM counts what a layer has got by its copies, padding and all.
+            return target.copy_(self)
         return self._write(target) if target.shape == self.shape else target.copy_(self._in_full())
 
     @classmethod
