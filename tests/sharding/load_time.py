@@ -8,7 +8,6 @@ take turns, and `added` is the median over those pairs, on the rank where it is 
 
 import contextlib
 import json
-import os
 import statistics
 import tempfile
 import time
@@ -20,6 +19,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.sharding import absent_ranks, checkpoints
 from tests.sharding.configs import config
+from vllm_overlay.memory import page_cache
 
 RANKS = 3
 PAIRS = {"disk": 12, "page cache": 20}
@@ -38,12 +38,6 @@ def seconds(fill, device):
     if device == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - start
-
-
-def evict(path):
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def measure(folder, model, weights, changes):
@@ -68,7 +62,7 @@ def measure(folder, model, weights, changes):
         times = {}
         for checkpoint in (original, beforehand) if padding_first else (beforehand, original):
             if source == "disk":
-                evict(checkpoint / "model.safetensors")
+                page_cache.drop(checkpoint / "model.safetensors")
             with padded_beforehand() if checkpoint == beforehand else contextlib.nullcontext():
                 times[checkpoint] = seconds(fill, device)
         return times[original] / times[beforehand], times[beforehand]
