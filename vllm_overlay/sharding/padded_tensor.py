@@ -95,7 +95,8 @@ class PaddedTensor(Tensor):
             if start is None:
                 part.fill_(self._fill)
             else:
-                part.copy_(self._source.narrow(self._dim, start, length))
+                # Not waiting for the GPU wins back the time that the cuts and the fills take.
+                part.copy_(self._source.narrow(self._dim, start, length), non_blocking=target.is_cuda)
         return target
 
 
