@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -21,6 +22,8 @@ from vllm_overlay.patching.stock import stock_copy
 VLLM = (sys.executable, "-m", "vllm.entrypoints.cli.main", "serve")
 START_SECONDS = 600
 
+_PORTS = range(20000, 29500)
+"""Between the defaults of Ray and torch. Linux gives its ephemeral ports to the ranks of other servers."""
 _ALWAYS = {"VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": None}
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -165,6 +168,9 @@ def running(
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+    """A port that stays free while a server imports its modules."""
+    for port in random.SystemRandom().sample(_PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise ServerFailed(f"Found no free port from {_PORTS[0]} to {_PORTS[-1]}. End the programs that hold them.")
