@@ -10,8 +10,10 @@ _LONGEST_ON_A_GPU = (
     "tests/sharding/test_gpu.py",
     "tests/overlap/test_gpu.py",
     "tests/serving/test_restart.py",
+    "tests/serving/test_minimax.py",
+    "tests/fit/test_gpu.py",
 )
-"""Each starts servers several times in a row, so they go first."""
+"""Each takes minutes, so they go first."""
 
 
 def pytest_collection_modifyitems(items):

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 from scripts.fit_check.cases import HYBRID
 from scripts.fit_check.processor import save_processor
 from tests.fit import configs
-from tests.support.server import Server, serve
+from tests.support.server import Server, launch
 from vllm_overlay.bench import server_pool
 from vllm_overlay.bench.ranks import run_ranks
 from vllm_overlay.fit.hardware import context_here, usable_gpus
@@ -26,6 +27,10 @@ KV_VALUES = 4 * 2 * 8 * 128
 """Of a token in `tight_model`."""
 AIMS = ("latency", "throughput", "context")
 LAYOUTS = {"tensor": ("-tp", "2"), "pipeline": ("-tp", "1", "-pp", "2")}
+ALONE = ("--worker-extension-cls", "tests.fit.own_gpu.Extension")
+WITH_TESTS = {
+    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
+}
 
 
 def started(*words):
@@ -50,20 +55,28 @@ def tight_model(folder, memory_bytes):
 
 @pytest.fixture(scope="module")
 def suggestions(tmp_path_factory):
+    """For each aim, the best layout and its server, which may still be starting."""
     gpu = usable_gpus(context_here([]))[0]
     words = tight_model(tmp_path_factory.mktemp("model"), gpu.memory_bytes)
     processes = {aim: started("suggest", *words, "--for", aim) for aim in AIMS}
-    return {aim: answer(process)["layouts"][0] for aim, process in processes.items()}
+    layouts = {aim: answer(process)["layouts"][0] for aim, process in processes.items()}
+    with ExitStack() as stack:
+        servers = {}
+        for aim, layout in layouts.items():
+            variables = layout["variables"] | WITH_TESTS
+            servers[aim] = stack.enter_context(
+                launch(*layout["arguments"], *ALONE, small=False, env=variables)
+            )
+        yield {aim: (layouts[aim], servers[aim]) for aim in AIMS}
 
 
-@pytest.mark.exclusive
 @pytest.mark.parametrize("aim", AIMS)
 def test_the_suggestion_serves_as_it_is_printed(suggestions, aim):
-    layout = suggestions[aim]
-    with serve(*layout["arguments"], small=False, env=layout["variables"]) as server:
-        served = server.get("/v1/models").json()["data"][0]["max_model_len"]
-        print(f"{aim}: {served:,} tokens served, and {layout['max_model_len']:,} estimated")
-        assert len(server.greedy_tokens([5] * 3000, 8)) == 8
+    layout, server = suggestions[aim]
+    server.wait_until_ready()
+    served = server.get("/v1/models").json()["data"][0]["max_model_len"]
+    print(f"{aim}: {served:,} tokens served, and {layout['max_model_len']:,} estimated")
+    assert len(server.greedy_tokens([5] * 3000, 8)) == 8
     a_token = KV_VALUES * (1 if "fp8" in layout["arguments"] else 2)
     assert served * a_token == pytest.approx(layout["max_model_len"] * a_token, abs=TOLERANCE)
 
@@ -102,11 +115,8 @@ def test_each_ranks_weights_and_activations(tmp_path):
         name: started("fit", model, *server_pool._FLAGS, *flags, *each, *cards)
         for name, each in LAYOUTS.items()
     }
-    variables = {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-    }
     members = {
-        name: server_pool.Member(model, 2, False, (*flags, *each), variables)
+        name: server_pool.Member(model, 2, False, (*flags, *each), WITH_TESTS)
         for name, each in LAYOUTS.items()
     }
     pairs = []

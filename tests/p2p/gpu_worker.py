@@ -5,7 +5,9 @@ With PEERS_FAILING_RANK it is on one with an NVSwitch, where FlashInfer meets ca
 
 import os
 from dataclasses import replace
+from unittest import mock
 
+import torch
 from cuda.bindings import driver
 from vllm.platforms import current_platform
 
@@ -28,6 +30,12 @@ class Worker(worker.Worker):
             machine = replace(make_machine(ranks, p2p=True, name="NVIDIA GeForce RTX 5090"), p2p_forced=True)
         discovery.read_machine, discovery._gpu = lambda: machine, lambda _, rank: machine.gpus[rank]
         super().init_device()
+
+    def sleep(self, level=1):
+        # vLLM asserts that the GPU's free memory has not shrunk, which other servers on it decide.
+        memory = torch.accelerator.get_memory_info()
+        with mock.patch.object(torch.accelerator, "get_memory_info", lambda *_: memory):
+            super().sleep(level)
 
 
 def invalid_device(*_):

@@ -8,6 +8,7 @@ from pathlib import Path
 from tests.support.server import Server
 from vllm_overlay.bench import server_pool
 from vllm_overlay.bench.server_pool import Member
+from vllm_overlay.settings import cache_folder
 
 __all__ = ["Member", "start"]
 
@@ -17,6 +18,10 @@ _FLAGS = ("--kernel-config.enable_jit_warmup=false",)
 
 @contextmanager
 def start(members, folder):
+    """The servers time our kernels afresh, but share the compiled ones with every other test."""
+    (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
+    (folder / "cache").mkdir(parents=True)
+    (folder / "cache" / "kernels").symlink_to(kernels)
     paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     variables = {
         "PYTHONPATH": paths,

@@ -173,4 +173,6 @@ def free_port() -> int:
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
-    raise ServerFailed(f"Found no free port from {_PORTS[0]} to {_PORTS[-1]}. End the programs that hold them.")
+    raise ServerFailed(
+        f"Found no free port from {_PORTS[0]} to {_PORTS[-1]}. End the programs that hold them."
+    )
