@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -96,6 +97,22 @@ def test_on_another_host_a_compile_is_no_hang_and_a_stopped_rank_is_named(pair_o
             if is_alive(ranks[1]):
                 ranks[1].kill()
         assert_requests_failed(requests)
+
+    pair_of_nodes(scenario)
+
+
+@pytest.mark.server
+def test_a_stopped_rank_on_the_front_ends_host_leaves_no_file(pair_of_nodes):
+    def scenario(subject):
+        subject.server.wait_until_ready(START_SECONDS)
+        ranks, _ = actors(subject), subject.keep_busy()
+        subject.call("hold_open", "/dev/shm/psm_rank", 0)
+        # Each host has a /dev/shm of its own, and Ray's process there outlives the server.
+        segment = Path(f"/proc/{ranks[0].ppid()}/root/dev/shm/psm_rank")
+        assert segment.exists()
+        subject.files.add(segment)
+        ranks[0].suspend()
+        assert_ends(subject, ranks, "Rank 0 ", "is stopped", seconds=HANG_TIMEOUT + NOTICE_SECONDS)
 
     pair_of_nodes(scenario)
 

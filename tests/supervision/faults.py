@@ -104,6 +104,10 @@ class Faults:
     def process_id(self):
         return os.getpid()
 
+    def hold_open(self, path, rank):
+        if self.rank == int(rank):
+            os.open(path, os.O_CREAT | os.O_RDWR)
+
     def flood_the_log(self):
         """Fills a pipe to the last byte."""
         if self.rank == 0:

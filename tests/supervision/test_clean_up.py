@@ -14,6 +14,9 @@ import pytest
 
 from tests.supervision.rig import environment_with, is_alive, wait_for
 from vllm_overlay.supervision.files import SHM, Files, remove_abandoned
+from vllm_overlay.supervision.process_tree import ProcessTree
+from vllm_overlay.supervision.status_table import ADDRESS_VARIABLE
+from vllm_overlay.utils import procfs
 
 FRONT_END = """
 import mmap, socket, subprocess, sys, time
@@ -34,6 +37,18 @@ daemon = subprocess.check_output("trap '' TERM; setsid sleep 600 >/dev/null & ec
 print(tee.pid, int(daemon), flush=True)
 sys.stdin.read()
 supervisor.exit(0)
+"""
+
+RAY_ACTOR = """
+import json, sys, time
+from vllm_overlay.supervision.status_table import StatusTable
+
+address, node, path = sys.argv[1:]
+table = StatusTable(address)
+table.publish(is_rank=True, node=json.loads(node))
+with open(path, "a+b"):
+    print(flush=True)
+    sys.stdin.read()
 """
 
 
@@ -89,6 +104,40 @@ def test_only_what_is_the_servers_goes(tmp_path, segment, end):
         assert is_alive(tee)
         assert [path for path in (ours, address, ledger) if path.exists()] == []
         assert all(path.exists() for path in (older, users, shared, strangers))
+
+
+@pytest.mark.parametrize("end", [lambda it: it.kill(), lambda it: it.stdin.close()], ids=["killed", "exits"])
+def test_a_rank_that_ray_started_on_this_host_goes_with_its_files(tmp_path, segment, end):
+    """A record from another host has a pid that may be anyone's here."""
+    ranks_file, strangers_file, pipe = segment(), segment(), subprocess.PIPE
+    with (
+        front_end(tmp_path / "socket", segment()) as (process, reaper, _, _),
+        contextlib.ExitStack() as stack,
+    ):
+        table = reaper.environ()[ADDRESS_VARIABLE]
+        rank, stranger = (
+            stack.enter_context(psutil.Popen(command, env=environment_with({}), stdin=pipe, stdout=pipe))
+            for words in (("null", ranks_file), ("1", strangers_file))
+            for command in [[sys.executable, "-c", RAY_ACTOR, table, *words]]
+        )
+        assert rank.stdout.readline() and stranger.stdout.readline()
+        end(process)
+        wait_for(lambda: not is_alive(reaper), 30, "the reaper")
+        assert (is_alive(rank), ranks_file.exists()) == (False, False)
+        assert (is_alive(stranger), strangers_file.exists()) == (True, True)
+
+
+def test_a_dead_ranks_pid_does_not_bring_in_the_children_of_its_next_owner():
+    command = ["sh", "-c", "exec 3<&0; cat <&3 & echo; wait"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as stranger:
+        stranger.stdout.readline()
+        born = procfs.birth(stranger.pid)
+        found = {}
+        for then in (born - 1, born):
+            tree = ProcessTree(front_end=0, since=born, marker="NO=MARKER")
+            tree.adopt(stranger.pid, then)
+            found[then] = len(tree.scan())
+    assert found == {born - 1: 0, born: 2}
 
 
 def test_the_next_start_cleans_up_when_the_reaper_died_too(tmp_path, segment):

@@ -21,6 +21,11 @@ class ProcessTree:
         self._examined = {front_end, os.getpid()}
         self._members: dict[int, int] = {}
 
+    def adopt(self, pid: int, born: int) -> None:
+        """Adds a process that something else started for the server, as Ray does its ranks."""
+        if pid != self._front_end and procfs.process(pid, born):
+            self._members[pid] = born
+
     def scan(self) -> list[int]:
         """The living members. It reads only the processes that are new, so it can run often."""
         present = procfs.pids()

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+from vllm_overlay.supervision import status_table
 from vllm_overlay.supervision.files import Files
 from vllm_overlay.supervision.output import say
 from vllm_overlay.supervision.process_tree import ProcessTree
@@ -61,14 +62,21 @@ def main(front_end_pid: str, since_ticks: str, since_time: str, marker: str) -> 
         signal.signal(number, signal.SIG_IGN)
     front_end = int(front_end_pid)
     tree, files = ProcessTree(front_end, int(since_ticks), marker), Files(float(since_time))
-    asked = False
+    table, asked = status_table.current(), False
+
+    def processes() -> list[int]:
+        for record in table.read():
+            if record.is_rank and record.is_local:
+                tree.adopt(record.pid, record.born)
+        return [front_end, *tree.scan()]
+
     # A forked child keeps the pipe open, so its end alone would not show that the front end has died.
     while os.getppid() == front_end:
-        files.scan([front_end, *tree.scan()])
+        files.scan(processes())
         if select.select([0], [], [], _SCAN_SECONDS)[0]:
             asked = bool(os.read(0, 1))
             break
-    files.scan([front_end, *tree.scan()], thorough=True)
+    files.scan(processes(), thorough=True)
     survivors = tree.end(grace=0 if asked else _GRACE_SECONDS)
     files.remove(front_end)
     for pid in survivors:
