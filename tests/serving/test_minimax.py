@@ -38,7 +38,7 @@ def server(request, servers):
 
 def test_experts_in_parallel_read_long_prompts_in_halves(servers):
     servers["tp8-int4"].wait_until_ready()
-    assert "vllm-overlay overlap: on from 256 tokens" in servers["tp8-int4"].log
+    assert "vllm-overlay overlap: on from 512 tokens" in servers["tp8-int4"].log
     assert observe.reads_in_halves(servers["tp8-int4"], 700)
 
 

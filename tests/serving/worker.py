@@ -25,8 +25,8 @@ class Worker(bench_worker.Worker):
         # A small model may gain nothing from overlap, and its values are still to be checked.
         calibration._MARGIN, relay.Relay.run = 0, _counted
         if self.parallel_config.world_size > 4:
-            # MiniMax's router takes clusters of 8 SMs for up to 128 tokens. On a shared GPU, the ranks
-            # that wait in a collective may leave no such cluster free.
+            # A rank then has 16 SMs of a shared H200, where a wide cluster can stall all ranks. cuBLAS is
+            # known to take none for halves of 256 tokens and more.
             calibration.FEWEST_TOKENS = 512
         return super().load_model(*arguments, **options)
 

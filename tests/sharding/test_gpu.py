@@ -49,6 +49,17 @@ def assert_within_rounding(found):
         assert errors["mean"] < 1 / 64 and errors["largest"] < 1 / 8, name
 
 
+def test_minimax_on_six_ranks_with_and_without_expert_parallelism(tmp_path):
+    plain, _ = real_width.save(tmp_path, 2, "cuda")
+    torch.cuda.empty_cache()
+    members = {
+        "tp1": Member(plain, 1, flags=EAGER),
+        "tp6": Member(plain, 6, variables=HOST),
+        "tp6-ep": Member(plain, 6, flags=("--enable-expert-parallel",), variables=HOST),
+    }
+    assert_within_rounding(errors_by_server(members, tmp_path))
+
+
 def test_the_trained_model_on_two_ranks_is_as_near_to_one_as_stock_is_on_three(tmp_path):
     text = transformers.AutoTokenizer.from_pretrained(CHAT_MODEL).encode(
         (CHECKOUT / "README.md").read_text("utf-8")
@@ -75,15 +86,4 @@ def test_a_quantised_dense_model_on_three_ranks(tmp_path):
     # An older driver cannot load Marlin on Hopper.
     triton = ("--linear-backend", "triton")
     members = {"tp1": Member(plain, 1, flags=EAGER), "awq": Member(packed, 3, flags=triton, variables=HOST)}
-    assert_within_rounding(errors_by_server(members, tmp_path))
-
-
-def test_minimax_on_six_ranks_with_and_without_expert_parallelism(tmp_path):
-    plain, _ = real_width.save(tmp_path, 2, "cuda")
-    torch.cuda.empty_cache()
-    members = {
-        "tp1": Member(plain, 1, flags=EAGER),
-        "tp6": Member(plain, 6, variables=HOST),
-        "tp6-ep": Member(plain, 6, flags=("--enable-expert-parallel",), variables=HOST),
-    }
     assert_within_rounding(errors_by_server(members, tmp_path))

@@ -15,6 +15,8 @@ from vllm.v1.worker import gpu_worker
 from vllm_overlay.bench import nccl, profile
 from vllm_overlay.bench.local_collectives import refuse_flashinfer_workspaces
 
+_HOPPER_ROUTER = "vllm.model_executor.layers.fused_moe.router.bf16x3_router_gemm_sm90"
+
 
 class Worker(gpu_worker.Worker):
     def init_device(self) -> None:
@@ -25,6 +27,11 @@ class Worker(gpu_worker.Worker):
         wait_at("join")
         super().init_device()
         wait_at("load")
+
+    def load_model(self, *arguments: Any, **options: Any) -> None:
+        super().load_model(*arguments, **options)
+        if self.parallel_config.world_size_across_dp > len(os.environ["POOL_GPUS"].split()):
+            narrow_router_clusters()
 
     def start_trace(self) -> None:
         self._trace = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
@@ -76,6 +83,23 @@ def wait_at(gate: str) -> None:
     path.with_suffix(f".{os.getpid()}").touch()
     while not path.exists():
         time.sleep(0.05)
+
+
+def narrow_router_clusters() -> None:
+    """Keeps the MoE router that vLLM has on Hopper to clusters of two SMs, for ranks that share a GPU.
+
+    A wider cluster may find no room in a rank's share beside its own waiting collective. Under MPS no other
+    rank's kernel starts meanwhile, so the collective waits for ever.
+    """
+    router: Any = sys.modules.get(_HOPPER_ROUTER)
+    if router:
+        pick = router._pick_config
+
+        def narrowed(*sizes: int) -> tuple[int, ...]:
+            *tile, split_k = pick(*sizes)
+            return (*tile, min(split_k, 2))
+
+        router._pick_config = narrowed
 
 
 def skip_triton_autotune() -> None:

@@ -43,7 +43,7 @@ class Overlap:
         torch.cuda.synchronize()  # A fault of the warm-up's last kernels is not overlap's.
         outcome = _obstacle(self._config) or vote.set_up("overlap", partial(self._calibrate, model))
         if outcome is None:
-            outcome = str(vote.failures["overlap"])
+            outcome = str(vote.failures["overlap"]).removesuffix(".")
             if not vote.set_up("the collectives of overlap's trial", partial(drain, self._host)):
                 raise OverlayError(f"While trying overlap, {outcome}. Set VLLM_OVERLAY_OVERLAP=off.")
             _forget_unfinished_layers(model)
