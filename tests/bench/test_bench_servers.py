@@ -12,7 +12,7 @@ import pytest
 
 from tests.bench.scripted import ScriptedServers
 from tests.support.packaging import CHECKOUT
-from vllm_overlay.bench import ranks, serving, serving_report
+from vllm_overlay.bench import ranks, server, serving, serving_report
 from vllm_overlay.machine.model import Gpu, Machine
 
 STOPPED_AT_STOCK = """
@@ -22,6 +22,15 @@ from vllm_overlay.bench.dummy_servers import DummyServers
 from vllm_overlay.cli.main import main
 DummyServers.here = lambda _: ScriptedServers({"overlay": "none", "stock": "hangs"})
 sys.exit(main(["bench", "--serve", "--json", "--no-together"]))
+"""
+
+ROUTER_CLUSTERS = """
+from vllm.model_executor.layers.fused_moe.router import bf16x3_router_gemm_sm90 as router
+from vllm_overlay.bench import worker
+kernel = router._SM90_BF16X3_ROUTER_GEMM_KERNEL
+for _ in "before", "after":
+    print(max(kernel.dispatch(num_tokens=n, K=3072, E=8, num_sms=16).split_k for n in range(1, 4097)))
+    worker.narrow_router_clusters()
 """
 
 
@@ -90,6 +99,19 @@ def test_a_signal_ends_the_servers_and_prints_what_was_measured(number):
 @pytest.mark.parametrize(("count", "gpus", "share"), [(2, 1, "48"), (3, 1, "24"), (6, 1, "12"), (6, 2, "24")])
 def test_ranks_get_only_shares_of_a_gpu_at_which_cublas_is_right(count, gpus, share):
     assert ranks.gpu_share(count, gpus) == {"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE": share}
+
+
+def test_on_a_shared_gpu_vllms_router_takes_no_cluster_of_over_two_sms():
+    output = subprocess.check_output([sys.executable, "-c", ROUTER_CLUSTERS], text=True)
+    assert output.splitlines()[-2:] == ["8", "2"]
+
+
+def test_no_port_is_given_twice_or_is_one_that_linux_hands_out(monkeypatch):
+    ours = server.free_port()
+    assert ours < 32768
+    monkeypatch.setattr(server, "_PORTS", [ours] * 100)
+    with pytest.raises(server.ServerFailed, match="no free port"):
+        server.free_port()
 
 
 def test_mps_and_its_clients_get_the_visible_gpus_by_uuid(tmp_path, monkeypatch):

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -30,6 +31,10 @@ def doctor():
 
 @pytest.fixture(scope="module")
 def report():
+    """Taken once the servers of earlier tests have given their memory back."""
+    before = None
+    while before != (before := nvidia_smi("--query-gpu=memory.used", "--format=csv").stdout):
+        time.sleep(1)
     return doctor()
 
 

@@ -24,6 +24,7 @@ START_SECONDS = 600
 
 _PORTS = range(20000, 29500)
 """Between the defaults of Ray and torch. Linux gives its ephemeral ports to the ranks of other servers."""
+_claims: list[socket.socket] = []
 _ALWAYS = {"VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": None}
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -168,10 +169,12 @@ def running(
 
 
 def free_port() -> int:
-    """A port that stays free while a server imports its modules."""
+    """A port that stays free while a server imports its modules. No other caller gets it while we live."""
     for port in random.SystemRandom().sample(_PORTS, 100):
-        with socket.socket() as probe, contextlib.suppress(OSError):
+        with contextlib.suppress(OSError), socket.socket() as probe, socket.socket(socket.AF_UNIX) as claim:
             probe.bind(("127.0.0.1", port))
+            claim.bind(f"\0vllm-overlay-port-{port}")
+            _claims.append(claim.dup())
             return port
     raise ServerFailed(
         f"Found no free port from {_PORTS[0]} to {_PORTS[-1]}. End the programs that hold them."
