@@ -1,11 +1,9 @@
 """`suggest` and `fit` against real servers, with dummy weights."""
 
 import json
-import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,7 +11,7 @@ import torch
 from scripts.fit_check.cases import HYBRID
 from scripts.fit_check.processor import save_processor
 from tests.fit import configs
-from tests.support.server import Server, launch
+from tests.support.server import Server, launch, path_with_tests
 from vllm_overlay.bench import server_pool
 from vllm_overlay.bench.ranks import run_ranks
 from vllm_overlay.fit.hardware import context_here, usable_gpus
@@ -28,9 +26,7 @@ KV_VALUES = 4 * 2 * 8 * 128
 AIMS = ("latency", "throughput", "context")
 LAYOUTS = {"tensor": ("-tp", "2"), "pipeline": ("-tp", "1", "-pp", "2")}
 ALONE = ("--worker-extension-cls", "tests.fit.own_gpu.Extension")
-WITH_TESTS = {
-    "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
-}
+WITH_TESTS = {"PYTHONPATH": path_with_tests()}
 
 
 def started(*words):

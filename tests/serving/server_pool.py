@@ -1,11 +1,9 @@
 """The benchmark's pool of GPU servers, with the tests' worker, and the logs printed."""
 
-import os
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 
-from tests.support.server import Server
+from tests.support.server import Server, path_with_tests
 from vllm_overlay.bench import server_pool
 from vllm_overlay.bench.server_pool import Member
 from vllm_overlay.settings import cache_folder
@@ -22,9 +20,8 @@ def start(members, folder):
     (kernels := cache_folder() / "kernels").mkdir(parents=True, exist_ok=True)
     (folder / "cache").mkdir(parents=True)
     (folder / "cache" / "kernels").symlink_to(kernels)
-    paths = os.pathsep.join([str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH", "")])
     variables = {
-        "PYTHONPATH": paths,
+        "PYTHONPATH": path_with_tests(),
         "VLLM_OVERLAY_CACHE": str(folder / "cache"),
         "VLLM_OVERLAY_HANG_TIMEOUT": "90",
     }

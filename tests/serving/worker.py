@@ -25,8 +25,8 @@ class Worker(bench_worker.Worker):
         # A small model may gain nothing from overlap, and its values are still to be checked.
         calibration._MARGIN, relay.Relay.run = 0, _counted
         if self.parallel_config.world_size > 4:
-            # A rank then has 16 SMs of a shared H200, where a wide cluster can stall all ranks. cuBLAS is
-            # known to take none for halves of 256 tokens and more.
+            # A rank then has 16 SMs of a shared H200, where a wide cluster can stall all ranks. In a
+            # trace of MiniMax-M2 at TP=6, cuBLAS took none for halves of 256 tokens and more.
             calibration.FEWEST_TOKENS = 512
         return super().load_model(*arguments, **options)
 

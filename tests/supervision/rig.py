@@ -15,11 +15,10 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.server import Server
+from tests.support.server import Server, path_with_tests
 
 START_SECONDS = 300
 CLEAN_SECONDS = 30
-ROOT = Path(__file__).parents[2]
 TINY_QWEN3 = {
     "architectures": ["Qwen3ForCausalLM"],
     "model_type": "qwen3",
@@ -102,7 +101,7 @@ class Rig:
 
 
 def environment_with(added):
-    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    path = path_with_tests()
     inherited = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     always = {"PYTHONPATH": path, "PYTHONUNBUFFERED": "1", "HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1"}
     # Preflight would refuse the starts that are meant to fail late.

@@ -90,7 +90,18 @@ def front_end(address, *paths):
             wait_for(lambda: not is_alive(reaper), 30, "the reaper")
 
 
-@pytest.mark.parametrize("end", [lambda it: it.kill(), lambda it: it.stdin.close()], ids=["killed", "exits"])
+def ray_actor(reaper, node, path):
+    """Joins the reaper's server as a rank, without being its descendant or having its variables."""
+    command = [sys.executable, "-c", RAY_ACTOR, reaper.environ()[ADDRESS_VARIABLE], node, path]
+    return psutil.Popen(command, env=environment_with({}), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+
+
+either_end = pytest.mark.parametrize(
+    "end", [lambda it: it.kill(), lambda it: it.stdin.close()], ids=["killed", "exits"]
+)
+
+
+@either_end
 def test_only_what_is_the_servers_goes(tmp_path, segment, end):
     ours, older, users, shared, strangers = segment(), segment(), segment("model-"), segment(), segment()
     older.write_bytes(bytes(4096))
@@ -106,20 +117,15 @@ def test_only_what_is_the_servers_goes(tmp_path, segment, end):
         assert all(path.exists() for path in (older, users, shared, strangers))
 
 
-@pytest.mark.parametrize("end", [lambda it: it.kill(), lambda it: it.stdin.close()], ids=["killed", "exits"])
+@either_end
 def test_a_rank_that_ray_started_on_this_host_goes_with_its_files(tmp_path, segment, end):
     """A record from another host has a pid that may be anyone's here."""
-    ranks_file, strangers_file, pipe = segment(), segment(), subprocess.PIPE
+    ranks_file, strangers_file = segment(), segment()
     with (
         front_end(tmp_path / "socket", segment()) as (process, reaper, _, _),
-        contextlib.ExitStack() as stack,
+        ray_actor(reaper, "null", ranks_file) as rank,
+        ray_actor(reaper, "1", strangers_file) as stranger,
     ):
-        table = reaper.environ()[ADDRESS_VARIABLE]
-        rank, stranger = (
-            stack.enter_context(psutil.Popen(command, env=environment_with({}), stdin=pipe, stdout=pipe))
-            for words in (("null", ranks_file), ("1", strangers_file))
-            for command in [[sys.executable, "-c", RAY_ACTOR, table, *words]]
-        )
         assert rank.stdout.readline() and stranger.stdout.readline()
         end(process)
         wait_for(lambda: not is_alive(reaper), 30, "the reaper")

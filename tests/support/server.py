@@ -12,6 +12,7 @@ import re
 import sys
 import time
 
+from tests.support.packaging import CHECKOUT
 from vllm_overlay.bench import server as plain
 from vllm_overlay.bench.server import START_SECONDS, VLLM, free_port
 
@@ -31,6 +32,11 @@ CPU_ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+
+
+def path_with_tests():
+    """A PYTHONPATH by which a server finds the tests' workers and extensions."""
+    return os.pathsep.join(filter(None, [str(CHECKOUT), os.environ.get("PYTHONPATH")]))
 
 
 class Server(plain.Server):
