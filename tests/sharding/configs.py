@@ -100,6 +100,7 @@ FORMATS = {
     "awq": AWQ,
     "gptq": {"quant_method": "gptq", "desc_act": False} | _INTEGERS,
     "gptq-8-bit": {"quant_method": "gptq", "desc_act": False} | _INTEGERS | {"bits": 8},
+    "gptq-rows": {"quant_method": "gptq", "desc_act": False} | _INTEGERS | {"group_size": -1},
     "auto-round-awq": {"quant_method": "auto-round", "packing_format": "auto_round:auto_awq"} | _INTEGERS,
     "auto-round": {"quant_method": "auto-round", "packing_format": "auto_round:auto_gptq"} | _INTEGERS,
     "block-fp8": FP8,

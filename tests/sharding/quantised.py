@@ -35,7 +35,7 @@ def matrix(name, random, outputs, inputs):
 
 def _packed_matrix(section, random, outputs, inputs):
     scheme, bits = _scheme(section), _bits(section)
-    group, middle = scheme.get("group_size") or section.get("group_size") or inputs, 1 << bits - 1
+    group, middle = max((scheme or section).get("group_size", 0), 0) or inputs, 1 << bits - 1
     levels = middle + torch.randint(-7, 8, (outputs, inputs), generator=random)
     scales = _scales(random, inputs, outputs, inputs // group)
     asymmetric = section["quant_method"] == "awq" or scheme.get("symmetric") is False

@@ -109,6 +109,24 @@ def test_kv_heads_are_copied_where_that_wastes_less():
 
 
 @pytest.mark.parametrize(
+    ("weights", "changes", "copies"),
+    [
+        ("gptq", {}, 2),
+        ("gptq", {"dynamic": {"+:.*o_proj": {"bits": 8}}}, 2),
+        ("ct-int8", {}, 2),
+        ("gptq-rows", {}, 1),
+        ("gptq", {"dynamic": {"+:.*o_proj": {"group_size": -1}}}, 1),
+        ("awq", {"group_size": -1}, 1),
+        ("auto-round", {"extra_config": {"model.layers.3.self_attn.o_proj": {"group_size": -1}}}, 1),
+        ("ct-int4-rows", {}, 1),
+    ],
+)
+def test_packed_rows_with_one_scale_get_no_padded_query_head_beside_real_values(weights, changes, copies):
+    """Seven query heads do not divide between two copies."""
+    assert decide(config("Qwen2.5-7B", weights, **changes), Layout(8)).kv_copies == copies
+
+
+@pytest.mark.parametrize(
     ("layout", "padded"),
     [
         (Layout(8, capability=(8, 6)), True),

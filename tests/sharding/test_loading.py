@@ -12,6 +12,8 @@ DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2}}
 EXPERT_PARALLEL = {"enable_expert_parallel": True}
 CASES = [
     *(("glm4-moe", weights, 3, {}) for weights in FORMATS),
+    # Copying its KV heads would leave a padded query head beside real values.
+    *(("qwen3", weights, 3, {}) for weights in FORMATS),
     *(("qwen3.5", weights, 3, DRAFTS) for weights in ("plain", "awq", "block-fp8")),
     ("qwen3.5", "ct-int4", 5, {}),
     ("qwen3.5-moe", "plain", 3, DRAFTS | EXPERT_PARALLEL),

@@ -103,10 +103,11 @@ class Cuts:
         if copies > 1:
             # Heads then change places, so none of the runs that move may share a scale with another.
             moved = (queries, each, 1) if self.format.blocks else (queries, each)
-            # A norm across heads has one epsilon for Q and K, so both must be padded by the same share.
-            if any(heads * size % group for heads in moved) or (
-                self.family.norms_across_heads and queries % copies
-            ):
+            if any(heads * size % group for heads in moved):
+                return False
+            # Otherwise a padded query head sits beside real values and puts out their mean, which only zero
+            # columns cancel. And a norm across heads needs Q and K padded by one share, for its one epsilon.
+            if queries % copies and (self.format.row_scales or self.family.norms_across_heads):
                 return False
         return self._fits(held * each * size, held * size)
 

@@ -30,6 +30,8 @@ class Format:
     """How many inputs share a scale. Layers may differ."""
     blocks: bool = False
     """As many outputs share it too."""
+    row_scales: bool = False
+    """Some packed integers have one scale for a row. No scale of 0 can then make a padded column zero."""
     unknown: str = ""
     """What about it cannot be padded."""
     quantises_vocabulary: bool = False
@@ -70,8 +72,15 @@ def _integers(base: Format, schemes: list[Mapping[str, Any]], unknown: str) -> F
     widths = [count(scheme, "bits", "w_bit") for scheme in schemes]
     if not widths[0] or not {*widths} <= {0, 4, 8, 16}:
         unknown = "weights of other than 4 or 8 bits"
-    groups = {count(scheme, "group_size", "q_group_size") for scheme in schemes} - {0}
-    return replace(base, bits=widths[0] or 16, groups=tuple(sorted(groups)), unknown=unknown)
+    stated = [schemes[0], *(scheme for scheme in schemes if "group_size" in scheme)]
+    groups = {count(scheme, "group_size", "q_group_size") for scheme in stated}
+    return replace(
+        base,
+        bits=widths[0] or 16,
+        groups=tuple(sorted(groups - {0})),
+        row_scales=0 in groups,
+        unknown=unknown,
+    )
 
 
 def _awq(base: Format, given: Mapping[str, Any]) -> Format:
@@ -136,6 +145,7 @@ def _compressed_tensors(base: Format, given: Mapping[str, Any]) -> Format:
         bits=min((count(each, "num_bits") for each in weights), default=16),
         groups=tuple(sorted(groups | blocks)),
         blocks=bool(blocks),
+        row_scales=any(map(_is_packed_by_row, schemes)),
         unknown="" if known and schemes else "compressed-tensors weights of that scheme",
         quantises_vocabulary=head or any(re.search("lm_head|[eE]mbed", target) for target in targets),
         scales_cache=bool(cache),
@@ -153,6 +163,12 @@ def _is_known_scheme(scheme: Mapping[str, Any]) -> bool:
         return weights.get("num_bits") in (4, 8) and strategy in ("group", "channel")
     in_blocks = strategy == "block" and _square(weights.get("block_structure")) > 0
     return weights.get("num_bits") == 8 and (strategy in ("tensor", "channel") or in_blocks)
+
+
+def _is_packed_by_row(scheme: Mapping[str, Any]) -> bool:
+    weights = section(scheme, "weights")
+    packed = weights.get("type") == "int" and not section(scheme, "input_activations")
+    return packed and weights.get("strategy") == "channel"
 
 
 _READERS = {

@@ -1,7 +1,7 @@
 """Pads a checkpoint's tensors, by their names.
 
-A padded head or column puts out zeros, and the layer after it has zeros for them too. So the model's sums
-gain only zeros. The vocabulary is not here: vLLM's own layers pad it, and cut it from the logits.
+A padded head or column puts out zeros, or the layer after it has zeros for it, and mostly both. So the
+model's sums gain only zeros. The vocabulary is not here: vLLM pads it, and cuts it from the logits.
 """
 
 import functools
@@ -31,6 +31,8 @@ _INPUTS_FIRST = {"qweight", "qzeros", "scales"}
 _SCALES = {"scales", "qzeros", "weight_scale", "weight_scale_inv", "weight_zero_point"}
 _UNUSED = {"g_idx"}
 """vLLM drops these."""
+_KEY_SCALES = (".k_scale", ".kv_scale", ".k_proj.output_scale")
+"""The names that vLLM takes for the scale of the KV cache's keys."""
 _PACKINGS = (1, 8, 4)
 """The weights in one number of a tensor."""
 _FILLS = {"weight_scale_inv": 1}
@@ -80,7 +82,10 @@ def padded_weights(weights: Iterable[tuple[str, Tensor]], recipe: Recipe) -> Ite
     """The checkpoint as the padded model would have it."""
     # The experts' rules, which most tensors need, are tried first.
     patterns = [(re.compile(rf"\.{rule.module}(?:\.(\w+))?$"), rule) for rule in reversed(rules(recipe))]
+    enlarges_keys = recipe.norms_across_heads and recipe.grows("heads")
     for name, tensor in weights:
+        if enlarges_keys and name.endswith(_KEY_SCALES):
+            raise _unknown(name, tensor)
         for pattern, rule in patterns:
             if match := pattern.search(name):
                 yield name, _padded(name, match[1] or "", tensor, rule, recipe.groups)
