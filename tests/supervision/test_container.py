@@ -31,10 +31,18 @@ if not os.fork():
             files.scan([os.getpid()])
     os._exit(0)
 os.wait()
-
+"""
+PREFLIGHTS = {
+    "serve": """
 from vllm_overlay.preflight.hooks import check_command
 check_command(["serve", sys.argv[2], "-tp", "2"])
-"""
+""",
+    "library": """
+from vllm import EngineArgs
+from vllm_overlay.worker.library import check
+check(EngineArgs(sys.argv[2], tensor_parallel_size=2))
+""",
+}
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -96,10 +104,11 @@ def test_sigterm_during_the_fit_ends_process_1(model):
         assert unshare.wait(60) == 130
 
 
+@pytest.mark.parametrize("start", PREFLIGHTS)
 @pytest.mark.parametrize(("owner", "status"), [("ours", 0), ("another program's", 1)])
-def test_what_a_killed_server_left_in_dev_shm_does_not_stop_the_next(model, owner, status):
+def test_what_a_killed_server_left_in_dev_shm_does_not_stop_the_next(model, start, owner, status):
     environment = environment_with(CPU_ENVIRONMENT | {"VLLM_OVERLAY_PREFLIGHT": "on"})
-    command = [*UNSHARE, sys.executable, "-c", RESTART, owner, model]
+    command = [*UNSHARE, sys.executable, "-c", RESTART + PREFLIGHTS[start], owner, model]
     result = subprocess.run(
         command, env=environment, capture_output=True, text=True, timeout=120, check=False
     )

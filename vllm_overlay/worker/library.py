@@ -19,6 +19,7 @@ from vllm_overlay.preflight.hooks import act_on
 from vllm_overlay.preflight.installed import InstalledVllm
 from vllm_overlay.preflight.run import broken, examine_machine, run_checks
 from vllm_overlay.settings import read_settings
+from vllm_overlay.supervision.files import remove_abandoned
 from vllm_overlay.supervision.hooks.library import in_a_server
 
 
@@ -33,6 +34,7 @@ def check(engine_args: Any) -> None:
     if settings.preflight == "off" or not ours or in_a_server():
         return
     try:
+        remove_abandoned()  # What a killed server left in /dev/shm must not count against this engine.
         findings = _findings(engine_args)
     except Exception as error:  # A bug of ours must not keep an engine from starting.
         findings = [broken("preflight", error)]
