@@ -17,6 +17,7 @@ from vllm_overlay.supervision.status_table import StatusTable
 TIMEOUT = 3
 RANK = """
 import ctypes, itertools, mmap, os, subprocess, sys, tempfile, threading, time
+from concurrent.futures import ThreadPoolExecutor
 from vllm_overlay.supervision.status_table import StatusTable
 from vllm_overlay.supervision.heartbeat import Heartbeat
 
@@ -41,6 +42,14 @@ def queue_requests(queued=[]):
 
 def thread(target):
     threading.Thread(target=target).start()
+
+def compute():
+    for _ in itertools.count(): pass
+
+def start_pool():
+    global pool
+    pool = ThreadPoolExecutor(2)
+    list(pool.map(time.sleep, (0.1, 0.1)))
 
 def child():
     subprocess.Popen([sys.executable, "-S", "-c", "while True: pass"])
@@ -78,6 +87,8 @@ WORK = {
     "waits to read a file": (True, "os.mkfifo('slow')", "os.read(os.open('slow', os.O_RDWR), 1)"),
     "waits for a new thread": (True, "", "thread(copy_a_file)"),
     "waits for a new child": (True, "", "child()"),
+    "waits for an older pool that reads": (True, "start_pool()", "pool.submit(copy_a_file).result()"),
+    "waits for an older pool that computes": (True, "start_pool()", "pool.submit(compute).result()"),
 }
 NO_WORK = {
     "sleeps": (False, "", ""),
@@ -91,6 +102,13 @@ NO_WORK = {
     "has an older thread that is busy": (False, "thread(spin)", ""),
     "spins while an older thread allocates": (True, "thread(queue_requests)", "spin()"),
     "has an older child that is busy": (False, "child()", ""),
+    "waits for a pool that waits for the GPU": (True, "start_pool()", "pool.submit(spin).result()"),
+    "waits for a pool in synchronize": (False, "start_pool()", "pool.submit(synchronize).result()"),
+    "waits for a pool that is busy for another": (
+        True,
+        "start_pool(); pool.submit(copy_a_file)",
+        "pool.submit(time.sleep, 600).result()",
+    ),
 }
 
 

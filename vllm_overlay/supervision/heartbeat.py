@@ -86,5 +86,6 @@ class Heartbeat:
                 communicating=bool(now and now.communicating),
                 awaits_ranks=bool(now and now.awaits_ranks),
                 runs_python=runs_python,
+                pool_thread_id=now.pool_thread_id if now else 0,
                 place=now.place if now else "",
             )

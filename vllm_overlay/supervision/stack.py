@@ -3,8 +3,9 @@
 import dis
 import re
 import sys
+import threading
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePath
 from types import FrameType
 
@@ -62,6 +63,8 @@ class Activity:
     in_code: Hashable
     in_loop: bool
     """Between two turns of a Python loop, and so not inside a native call."""
+    pool_thread_id: int = 0
+    """Linux's id of the thread whose result this one waits for. The rest then describes both stacks."""
 
     @property
     def waiting(self) -> bool:
@@ -73,8 +76,9 @@ class Activity:
         return self.in_loop or (before is not None and before.in_code != self.in_code)
 
 
-def activity(innermost: FrameType) -> Activity:
-    frames = list(_outwards(innermost))
+def activity(innermost: FrameType, caller: FrameType | None = None) -> Activity:
+    """Reads a stack. `caller` is the innermost frame of another thread that waits for this one."""
+    frames = [*_outwards(innermost), *_outwards(caller)]
     files = "\n".join(frame.f_code.co_filename for frame in frames if not _launches(frame))
     code = innermost.f_code
     waits = bool(_COLLECTIVE.search(files)) or code.co_name == "synchronize"
@@ -90,7 +94,7 @@ def activity(innermost: FrameType) -> Activity:
 
 
 def activity_of(thread: int) -> Activity | None:
-    """That of the thread, or of one that compiles for a part of its step."""
+    """That of the thread, of a pool's that it waits for, or of one that compiles for a part of its step."""
     # They include this frame. In a local of its own they would be a cycle, which keeps the model's tensors.
     return _activity_among(sys._current_frames(), thread)
 
@@ -100,7 +104,20 @@ def _activity_among(frames: dict[int, FrameType], thread: int) -> Activity | Non
         in_step = any(each.f_code.co_filename.endswith(SPLIT_STEPS) for each in _outwards(frame))
         if in_step and (part := activity(frame)).compiling:
             return part
-    return activity(frames[thread]) if thread in frames else None
+    if thread not in frames:
+        return None
+    if future := _self_in(frames[thread], "Future.result"):
+        for each in threading.enumerate():
+            frame = frames.get(each.ident or 0)
+            if frame and getattr(_self_in(frame, "_WorkItem.run"), "future", None) is future:
+                return replace(activity(frame, frames[thread]), pool_thread_id=each.native_id or 0)
+    return activity(frames[thread])
+
+
+def _self_in(innermost: FrameType, method: str) -> object:
+    """The object on which a stack has called this method, or None."""
+    calls = (frame for frame in _outwards(innermost) if frame.f_code.co_qualname == method)
+    return next((frame.f_locals.get("self") for frame in calls), None)
 
 
 def _launches(frame: FrameType) -> bool:

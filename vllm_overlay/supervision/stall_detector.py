@@ -118,7 +118,8 @@ class StallDetector:
                 detector = known.get(record.id) or work.WorkDetector(record.pid, record.thread_id)
                 self._work_detectors[record.id] = detector
                 may_spin = waiting or (record.has_device and (silent or not record.runs_python))
-                if detector.has_worked(record.call_began, may_spin=may_spin and not record.compiling):
+                may_spin &= not record.compiling
+                if detector.has_worked(record.call_began, record.pool_thread_id, may_spin=may_spin):
                     workers.append(record)
         return workers
 

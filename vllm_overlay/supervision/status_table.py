@@ -66,6 +66,8 @@ class Record:
     communicating: bool = False
     awaits_ranks: bool = False
     runs_python: bool = False
+    pool_thread_id: int = 0
+    """Linux's id of a thread whose result the watched one waits for."""
     place: str = ""
     """The innermost function of a step that is slow."""
 

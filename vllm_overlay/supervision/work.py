@@ -61,19 +61,19 @@ class WorkDetector:
         self._usage: dict[int, _Usage] = {}
         self._io_bytes = self._resident_bytes = 0
 
-    def has_worked(self, since: int, *, may_spin: bool) -> bool:
+    def has_worked(self, since: int, pool_thread_id: int, *, may_spin: bool) -> bool:
         """Whether there is evidence of work since the last call. The first call only takes a reading.
 
         `since` is when the thread's task began, in clock ticks. An older helper, such as a cache server
         or NCCL's proxy, is busy for reasons of its own, and counts only if it moves files in bulk.
+        `pool_thread_id`, unless 0, names one that counts all the same, since the thread waits for its result.
         With `may_spin`, CPU time alone proves nothing: CUDA spins in any call that waits for the device.
         """
         process = procfs.process(self._pid)
         if not process or process.stopped:
             return False
-        threads = [
-            each for each in procfs.threads(self._pid) if each.id == self._thread_id or each.born >= since
-        ]
+        named = (self._thread_id, pool_thread_id)
+        threads = [each for each in procfs.threads(self._pid) if each.id in named or each.born >= since]
         for child in procfs.descendants({self._pid}):
             if child.born >= since:
                 threads += procfs.threads(child.pid)
@@ -91,7 +91,8 @@ class WorkDetector:
         if moved > _MIN_PROCESS_BYTES * seconds:
             return True
         for thread in threads:
-            old, new = before.get(thread.id, _Usage()), self._usage[thread.id]
+            new = self._usage[thread.id]
+            old = before.get(thread.id, _Usage() if thread.born >= since else new)
             if new.major_faults > old.major_faults or _waits_for_a_file(thread):
                 return True
             if new.io_bytes - old.io_bytes > _MIN_THREAD_BYTES * seconds:

@@ -63,9 +63,10 @@ class DeadlineResets:
 
     def _anyone_works(self) -> bool:
         before, self._activity = self._activity, stack.activity_of(self._thread)
-        may_spin = {}
+        may_spin, pool_thread_id = {}, 0
         if self._activity and not self._activity.waiting:
             may_spin[self._rank] = not self._activity.runs_python(before)
+            pool_thread_id = self._activity.pool_thread_id
         beats, self._beats = self._beats, [each.beats for each in self._heartbeats]
         for rank, heartbeat in enumerate(self._heartbeats):
             # A peer that spins with the GIL held passes too. The limit on a step still ends that wait.
@@ -73,7 +74,7 @@ class DeadlineResets:
                 may_spin[rank] = False
         self._detectors = {rank: self._detectors.get(rank) or self._detector(rank) for rank in may_spin}
         worked = [
-            detector.has_worked(self._call_began, may_spin=may_spin[rank])
+            detector.has_worked(self._call_began, pool_thread_id, may_spin=may_spin[rank])
             for rank, detector in self._detectors.items()
         ]
         return any(worked) or bool(self._activity and self._activity.compiling)
