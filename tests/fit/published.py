@@ -134,7 +134,7 @@ def estimates():
 
 
 def _estimates(cases, scratch):
-    from vllm_overlay.fit.sizing.model import Model
+    from vllm_overlay.fit.sizing.model import ModelSizer
 
     built, found = {}, {}
     for case in cases:
@@ -146,7 +146,7 @@ def _estimates(cases, scratch):
         target = read_target(words, names=case.gpus)
         absent_gpu.describe(target.gpus[0])
         if words not in built:
-            built[words] = Model.read(list(words), scratch).size({})
+            built[words] = ModelSizer.read(list(words), scratch).size({})
         found[case] = (_memory if isinstance(case, Log) else _speed)(case, built[words], target)
     return found
 

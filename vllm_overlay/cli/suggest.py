@@ -12,9 +12,9 @@ from vllm_overlay.fit.child import in_child
 from vllm_overlay.fit.layouts.answer import Answer
 from vllm_overlay.fit.layouts.commands import FORMS
 from vllm_overlay.fit.layouts.report import as_json, as_text
-from vllm_overlay.fit.layouts.request import Request
 from vllm_overlay.fit.layouts.scoring import AIMS
 from vllm_overlay.fit.layouts.shapes import shapes
+from vllm_overlay.fit.layouts.spec import SearchSpec
 from vllm_overlay.fit.report import Refusal, printable
 from vllm_overlay.fit.sizes import UnknownModel
 from vllm_overlay.fit.sizing import absent_gpu
@@ -40,24 +40,22 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: list[str]) -> int:
     options, arguments, target = read_command(_parser(), argv)
-    request = Request(target, tuple(arguments), options.aim, cache_folder())
-    request.check()
-    if not request.pool:
+    spec = SearchSpec(target, tuple(arguments), options.aim, cache_folder())
+    spec.check()
+    if not spec.pool:
         answer = Answer(refusal=unlike_cards.too_old(target.gpus))
-    elif not any(shapes(len(request.pool), request.fixed, has_experts=True)):
-        fix = target.context.arguments.flags_to_use_only(len(request.pool)) or "Leave out the parallel sizes."
-        answer = Answer(refusal=Refusal(f"these flags take more than the {len(request.pool)} at hand.", fix))
+    elif not any(shapes(len(spec.pool), spec.fixed, has_experts=True)):
+        fix = target.context.arguments.flags_to_use_only(len(spec.pool)) or "Leave out the parallel sizes."
+        answer = Answer(refusal=Refusal(f"these flags take more than the {len(spec.pool)} at hand.", fix))
     else:
-        answer = _search(request)
+        answer = _search(spec)
     print(
-        json.dumps(as_json(request, answer), indent=2)
-        if options.json
-        else as_text(request, answer, options.form)
+        json.dumps(as_json(spec, answer), indent=2) if options.json else as_text(spec, answer, options.form)
     )
     return 0 if answer.layouts else 1
 
 
-def _search(request: Request) -> Answer:
+def _search(spec: SearchSpec) -> Answer:
     # The child's own output goes nowhere, so it gets a copy of standard error for its progress.
     with tempfile.TemporaryDirectory() as scratch, os.fdopen(os.dup(2), "w", buffering=1) as progress:
 
@@ -65,13 +63,13 @@ def _search(request: Request) -> Answer:
             print(printable(f"{text} ..."), file=progress)
 
         def search() -> Answer:
-            target = request.target
+            target = spec.target
             say("Importing vLLM")
-            first = target.context.machine.gpus[request.pool[0]]
+            first = target.context.machine.gpus[spec.pool[0]]
             absent_gpu.enter(first, target.context.environ, Path(scratch), target.here)
             from vllm_overlay.fit.sizing import suggest
 
-            return suggest.answer(request, Path(scratch), say, _SECONDS)
+            return suggest.answer(spec, Path(scratch), say, _SECONDS)
 
         try:
             return in_child(search, _SECONDS)

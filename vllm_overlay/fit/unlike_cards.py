@@ -27,7 +27,7 @@ def too_old(gpus: Sequence[Gpu]) -> Refusal | None:
 
 
 def misled_by_the_first(gpus: Sequence[Gpu], kernels: Sequence[str]) -> Refusal | None:
-    """vLLM chooses every rank's kernels by the first GPU, and an older one may not run them."""
+    """Refuses kernels that an older GPU cannot run. vLLM chooses every rank's by the first GPU."""
     oldest = min(gpus, key=capability)
     for kernel in kernels:
         if any(word in kernel and capability(oldest) < least for word, least in _NEEDS.items()):

@@ -120,7 +120,7 @@ def _tensors(values: Any) -> list[torch.Tensor]:
 
 
 def _token_sizes(tensor: torch.Tensor) -> list[Any]:
-    """vLLM compiles for any number of tokens, and fixes every other size."""
+    """The sizes that count tokens. vLLM compiles for any number of those, and fixes every other size."""
     return [size for size in tensor.shape if _is_symbolic(size)]
 
 

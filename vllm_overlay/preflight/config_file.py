@@ -67,7 +67,7 @@ def _file_words(path: str) -> list[str]:
 
 
 def _check_blank(path: str, key: str) -> None:
-    """vLLM passes a blank value on as the word None, which few flags take."""
+    """Refuses a key with no value, unless its flag takes the word None, which vLLM passes on for it."""
     try:
         sort_words([f"--{key}", "None"])
     except OverlayError:

@@ -15,7 +15,7 @@ from vllm_overlay.preflight.arguments import ServeArguments, with_flags
 from vllm_overlay.preflight.change import Change
 from vllm_overlay.preflight.installed import InstalledVllm
 from vllm_overlay.preflight.model.files import Files, Source, Unreachable, read_files, why_unread
-from vllm_overlay.preflight.model.model import Model
+from vllm_overlay.preflight.model.model import ModelFacts
 from vllm_overlay.sharding.decide import decide
 from vllm_overlay.sharding.layout import Layout
 from vllm_overlay.sharding.padding import Padding, Refusal
@@ -69,11 +69,11 @@ class CheckContext:
             return why
 
     @cached_property
-    def model(self) -> Model | None:
+    def model(self) -> ModelFacts | None:
         # A speculator's config is the draft's, and names the real model.
         if not isinstance(self.files, Files) or "speculators_config" in self.files.config:
             return None
-        return Model(self.files, self.arguments)
+        return ModelFacts(self.files, self.arguments)
 
     @cached_property
     def padding(self) -> Padding | Refusal | None:

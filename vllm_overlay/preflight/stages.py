@@ -7,7 +7,7 @@ from functools import cached_property
 from vllm_overlay.preflight.context import CheckContext
 from vllm_overlay.preflight.flag_values import length_of
 from vllm_overlay.preflight.model.attention import PLAIN_CACHES
-from vllm_overlay.preflight.model.model import Model
+from vllm_overlay.preflight.model.model import ModelFacts
 from vllm_overlay.preflight.model.weights import Weights
 from vllm_overlay.sharding.dimensions import number
 from vllm_overlay.sharding.families import family_of
@@ -33,7 +33,7 @@ def read_partition(text: str, stages: int, layers: int) -> tuple[int, ...] | Non
 @dataclass(frozen=True)
 class Stages:
     ctx: CheckContext
-    model: Model
+    model: ModelFacts
     weights: Weights
     memory: tuple[int, ...]
     """Of each stage's smallest card."""

@@ -47,7 +47,7 @@ class RayRanks:
         )
 
     def close(self) -> None:
-        """Call it before the ranks are killed, so that their deaths are not taken for the cause."""
+        """Ends the watch. Call it before the ranks are killed, or their deaths are taken for the cause."""
         self._closing.set()
         if self._thread.is_alive():
             self._thread.join(2 * _LAST_LOOK_SECONDS)

@@ -9,9 +9,9 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.fit.advice import Flags
 from vllm_overlay.fit.layouts import rough, scoring
 from vllm_overlay.fit.layouts.placement import placements
-from vllm_overlay.fit.layouts.request import Request
 from vllm_overlay.fit.layouts.savings import Saving, combinations, savings
 from vllm_overlay.fit.layouts.shapes import Shape, shapes
+from vllm_overlay.fit.layouts.spec import SearchSpec
 from vllm_overlay.fit.layouts.speed import Wiring
 from vllm_overlay.fit.sizes import Hardware, Refused, Sizes, UnknownModel
 from vllm_overlay.fit.unlike_cards import capability
@@ -52,21 +52,21 @@ class Candidate:
 class Weigher:
     """Weighs the layouts whose first GPU has one compute capability, since vLLM is imported for that."""
 
-    def __init__(self, request: Request, lead: tuple[int, int], has_experts: bool, build: Build) -> None:
-        self._request, self._lead, self._has_experts, self._build = request, lead, has_experts, build
-        self._machine = request.target.context.machine
+    def __init__(self, spec: SearchSpec, lead: tuple[int, int], has_experts: bool, build: Build) -> None:
+        self._spec, self._lead, self._has_experts, self._build = spec, lead, has_experts, build
+        self._machine = spec.target.context.machine
         self._wholes: dict[object, Sizes | None] = {}
         self._first: tuple[Flags, Gpu, Sizes] | None = None
         self.failures: list[Exception] = []
 
     def candidates(self) -> Iterator[Candidate]:
         """The best placement of each shape that vLLM accepts, whether or not it fits."""
-        request = self._request
-        pool = [at for at in request.pool if capability(self._machine.gpus[at]) >= self._lead]
-        for shape in shapes(len(pool), request.fixed, self._has_experts):
+        spec = self._spec
+        pool = [at for at in spec.pool if capability(self._machine.gpus[at]) >= self._lead]
+        for shape in shapes(len(pool), spec.fixed, self._has_experts):
             if self._hopeless(shape, pool):
                 continue
-            fixed_order = "device_ids" in request.given
+            fixed_order = "device_ids" in spec.given
             orders = [tuple(pool[: shape.gpus])] if fixed_order else placements(self._machine, pool, shape)
             ours = [order for order in orders if capability(self._machine.gpus[order[0]]) == self._lead]
             if found := [each for order in ours if (each := self._weighed(shape, order))]:
@@ -81,7 +81,7 @@ class Weigher:
             return False
         count = shape.gpus if self._has_experts else shape.gpus // shape.replicas
         largest = sorted(self._machine.gpus[at].memory_bytes or 0 for at in pool)[-count:]
-        free = not {"tensor", "stages", "replicas"} & self._request.fixed.keys()
+        free = not {"tensor", "stages", "replicas"} & self._spec.fixed.keys()
         return free and sum(sizes.stages[0].layer_bytes) * sizes.tensor_parallel * 0.8 > sum(largest)
 
     def _whole(self, shape: Shape, gpu: Gpu) -> Sizes | None:
@@ -109,11 +109,7 @@ class Weigher:
         """What an FP8 cache does to the sizes, if vLLM has one for this model on this card."""
         assert self._first
         flags, gpu, plain = self._first
-        if (
-            "kv_cache_dtype" in self._request.given
-            or plain.quantized_cache
-            or not plain.stages[0].block_bytes
-        ):
+        if "kv_cache_dtype" in self._spec.given or plain.quantized_cache or not plain.stages[0].block_bytes:
             return None
         try:
             halved = self._build({**flags, "kv_cache_dtype": "fp8"}, None, gpu)
@@ -122,20 +118,20 @@ class Weigher:
         return functools.partial(rough.with_cache_like, plain=plain, other=halved)
 
     def _weighed(self, shape: Shape, positions: tuple[int, ...]) -> Candidate | None:
-        request, aim = self._request, self._request.aim
+        spec, aim = self._spec, self._spec.aim
         whole = self._whole(shape, self._machine.gpus[positions[0]])
         layers = len(whole.stages[0].layer_bytes) if whole else 0
         if not whole or (shape.stages > 1 and shape.stages * whole.layer_period > layers):
             return None
-        hardware = request.target.hardware(positions)
-        split = request.split if request.split and sum(request.split) == layers else None
+        hardware = spec.target.hardware(positions)
+        split = spec.split if spec.split and sum(spec.split) == layers else None
         split = split or rough.split_for(with_few_sequences(whole), shape.stages, hardware, whole.length)
         plain = rough.in_stages(whole, split)
-        wiring = Wiring.of(self._machine, positions, plain, request.timings)
-        options = tuple(savings(plain, request.given, self._fp8))
+        wiring = Wiring.of(self._machine, positions, plain, spec.timings)
+        options = tuple(savings(plain, spec.given, self._fp8))
         # On unlike cards even the even split is spelt out, or the server might choose another.
         unlike = shape.stages > 1 and len({card.memory_bytes for card in hardware.cards}) > 1
-        own = request.split or (split if unlike or split != even_split(layers, shape.stages) else None)
+        own = spec.split or (split if unlike or split != even_split(layers, shape.stages) else None)
         blank = Candidate(shape, positions, own, hardware, wiring, plain, options, (), scoring.Scored(plain))
 
         def tried(taken: tuple[Saving, ...], sequences: Callable[[Sizes], scoring.Scored]) -> Candidate:

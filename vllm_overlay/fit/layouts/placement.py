@@ -60,7 +60,7 @@ def _groups(
 
 
 def _oldest_first(machine: Machine, groups: list[list[int]]) -> tuple[int, ...]:
-    """vLLM chooses every rank's kernels by the first GPU, so that must be one of the oldest."""
+    """Orders the GPUs with one of the oldest first, since vLLM chooses every rank's kernels by that one."""
 
     def age(at: int) -> tuple[int, int]:
         return capability(machine.gpus[at])

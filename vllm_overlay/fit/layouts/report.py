@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm_overlay.fit.layouts.answer import Answer, Layout, Shortfall, Win
 from vllm_overlay.fit.layouts.commands import FORMS
-from vllm_overlay.fit.layouts.request import Request
 from vllm_overlay.fit.layouts.scoring import workload_for
+from vllm_overlay.fit.layouts.spec import SearchSpec
 from vllm_overlay.fit.report import gib, printable
 from vllm_overlay.fit.target import label_of
 
@@ -18,11 +18,11 @@ _AIMS = {
 }
 
 
-def as_json(request: Request, answer: Answer) -> dict[str, Any]:
+def as_json(spec: SearchSpec, answer: Answer) -> dict[str, Any]:
     layouts = [asdict(layout) for layout in answer.layouts]
     return {
         "architecture": answer.architecture,
-        "aim": request.aim,
+        "aim": spec.aim,
         "layouts": [{key: each[key] for key in each if key not in ("plain", "score")} for each in layouts],
         "layouts_weighed": answer.weighed,
         "shortfall": answer.shortfall and asdict(answer.shortfall),
@@ -31,14 +31,14 @@ def as_json(request: Request, answer: Answer) -> dict[str, Any]:
     }
 
 
-def as_text(request: Request, answer: Answer, form: str) -> str:
-    labels = [(label, len(list(alike))) for label, alike in groupby(map(label_of, request.target.gpus))]
+def as_text(spec: SearchSpec, answer: Answer, form: str) -> str:
+    labels = [(label, len(list(alike))) for label, alike in groupby(map(label_of, spec.target.gpus))]
     cards = ", ".join(f"{count}x {label}" if count > 1 else label for label, count in labels)
     title, notes = f"{answer.architecture or 'This model'} on {cards}", list(answer.notes)
     if answer.layouts:
         best = answer.layouts[0]
-        command = FORMS[form](best, len(request.target.context.machine.gpus))
-        parts = [f"{title}, for {_AIMS[request.aim]}:", command, _wins(best), _table(answer.layouts)]
+        command = FORMS[form](best, len(spec.target.context.machine.gpus))
+        parts = [f"{title}, for {_AIMS[spec.aim]}:", command, _wins(best), _table(answer.layouts)]
         notes = [*best.notes, *notes]
     elif answer.shortfall:
         parts = [title, _shortfall(answer.shortfall)]

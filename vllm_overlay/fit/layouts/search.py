@@ -9,8 +9,8 @@ from vllm_overlay.fit.advice import Flags, spelt
 from vllm_overlay.fit.layouts import scoring, speed
 from vllm_overlay.fit.layouts.answer import Answer, Layout, Win
 from vllm_overlay.fit.layouts.candidates import FAILURES, Build, Candidate, Weigher, in_order
-from vllm_overlay.fit.layouts.request import Request
 from vllm_overlay.fit.layouts.shortfall import shortfall
+from vllm_overlay.fit.layouts.spec import SearchSpec
 from vllm_overlay.fit.report import Refusal
 from vllm_overlay.fit.sizes import Sizes
 from vllm_overlay.preflight.finding import Finding
@@ -21,16 +21,20 @@ _WORTH_SAYING = 1.1
 
 
 def search(
-    request: Request, weigher: Weigher, build: Build, say: Callable[[str], object], rivals: Sequence[Layout]
+    spec: SearchSpec,
+    weigher: Weigher,
+    build: Build,
+    say: Callable[[str], object],
+    baselines: Sequence[Layout],
 ) -> Answer:
-    """The weigher's best layouts, as far as they beat `rivals`. Raises vLLM's objection if it takes none."""
+    """The weigher's best layouts that beat `baselines`. Raises vLLM's objection if it takes none."""
     candidates = list(weigher.candidates())
     if not candidates:
         if weigher.failures:
             raise weigher.failures[0]
         return Answer()
     answer = Answer(candidates[0].plain.architecture, weighed=len(candidates))
-    scores = [rival.score for rival in rivals]
+    scores = [baseline.score for baseline in baselines]
     passed: list[Candidate] = []
     stopped: list[tuple[Candidate, Finding]] = []
     failures: list[Exception] = []
@@ -39,15 +43,15 @@ def search(
         beaten = sum(score > candidate.score for score in scores) >= SHOWN
         if beaten or len(passed) == SHOWN or builds == _MOST_BUILT:
             continue
-        if not (error := _objection(request, candidate)):
+        if not (error := _objection(spec, candidate)):
             say(f"Sizing {candidate.shape} in full")
             builds += 1
             try:
-                candidate = _built(request, candidate, build)
+                candidate = _built(spec, candidate, build)
             except FAILURES as failure:
                 failures.append(failure)
                 continue
-            error = _objection(request, candidate) if candidate.score else None
+            error = _objection(spec, candidate) if candidate.score else None
         if error:
             stopped.append((candidate, error))
         elif candidate.score:
@@ -55,55 +59,55 @@ def search(
             scores.append(candidate.score)
     if passed:
         passed.sort(key=lambda each: -each.score)
-        first, *others = (_layout(request, each) for each in passed)
+        first, *others = (_layout(spec, each) for each in passed)
         if first.score == max(scores):
-            first = _explained(request, passed[0], first, build)
+            first = _explained(spec, passed[0], first, build)
         if stopped and stopped[0][0].score > first.score:
             first.notes.append(f"{_stopped(*stopped[0])} Fix: {stopped[0][1].fix}")
         return replace(answer, layouts=(first, *others))
-    if rivals:
+    if baselines:
         return answer
     if stopped:
         return replace(answer, refusal=Refusal(_stopped(*stopped[0]), stopped[0][1].fix))
     if failures and len(failures) == builds:
         raise failures[0]
-    return replace(answer, shortfall=shortfall(request, candidates, build))
+    return replace(answer, shortfall=shortfall(spec, candidates, build))
 
 
-def _objection(request: Request, candidate: Candidate) -> Finding | None:
-    layout = _layout(request, candidate)
-    return next(iter(request.errors(layout.arguments, layout.variables)), None)
+def _objection(spec: SearchSpec, candidate: Candidate) -> Finding | None:
+    layout = _layout(spec, candidate)
+    return next(iter(spec.errors(layout.arguments, layout.variables)), None)
 
 
 def _stopped(candidate: Candidate, error: Finding) -> str:
     return f"{candidate.shape} weighs best, but `doctor` finds {error.id}: {error.evidence}"
 
 
-def _sized(request: Request, candidate: Candidate, build: Build, flags: Flags) -> Sizes:
-    return build(flags, candidate.split, request.target.context.machine.gpus[candidate.positions[0]])
+def _sized(spec: SearchSpec, candidate: Candidate, build: Build, flags: Flags) -> Sizes:
+    return build(flags, candidate.split, spec.target.context.machine.gpus[candidate.positions[0]])
 
 
-def _built(request: Request, candidate: Candidate, build: Build) -> Candidate:
-    sizes = _sized(request, candidate, build, candidate.flags)
-    scored = scoring.with_best_sequences(sizes, candidate.hardware, candidate.wiring, request.aim)
+def _built(spec: SearchSpec, candidate: Candidate, build: Build) -> Candidate:
+    sizes = _sized(spec, candidate, build, candidate.flags)
+    scored = scoring.with_best_sequences(sizes, candidate.hardware, candidate.wiring, spec.aim)
     return replace(candidate, scored=scored)
 
 
-def _sequences(request: Request, candidate: Candidate) -> Flags:
+def _sequences(spec: SearchSpec, candidate: Candidate) -> Flags:
     sizes = candidate.scored.sizes
     return (
         {"max_num_seqs": sizes.batch_sequences}
-        if sizes.sequences_set and "max_num_seqs" not in request.given
+        if sizes.sequences_set and "max_num_seqs" not in spec.given
         else {}
     )
 
 
-def _layout(request: Request, candidate: Candidate) -> Layout:
-    scored, machine = candidate.scored, request.target.context.machine
-    flags = {**candidate.shape.flags, **_sequences(request, candidate), **candidate.flags}
+def _layout(spec: SearchSpec, candidate: Candidate) -> Layout:
+    scored, machine = candidate.scored, spec.target.context.machine
+    flags = {**candidate.shape.flags, **_sequences(spec, candidate), **candidate.flags}
     if scored.length < scored.sizes.length:  # vLLM's own measurement then decides, not the estimate.
         flags["max_model_len"] = "auto"
-    arguments, variables = request.command(flags, candidate.positions, candidate.split)
+    arguments, variables = spec.command(flags, candidate.positions, candidate.split)
     gpus = [machine.gpus[at] for at in candidate.positions]
     rated = all(speed.rating(gpu).known for gpu in gpus)
     return Layout(
@@ -134,16 +138,14 @@ def _rounded(estimate: float) -> float:
     return float(f"{estimate:.2g}")
 
 
-def _explained(request: Request, best: Candidate, layout: Layout, build: Build) -> Layout:
+def _explained(spec: SearchSpec, best: Candidate, layout: Layout, build: Build) -> Layout:
     """Adds what each added flag gains, and what the flags that were not taken would."""
-    sequences = _sequences(request, best)
+    sequences = _sequences(spec, best)
 
     @functools.cache
     def sized(taken: int, more: int | None = None) -> Sizes:
         chosen = (*best.taken[:taken], *([] if more is None else [best.options[more]]))
-        return _sized(
-            request, best, build, {**best.shape.flags, **{each.name: each.value for each in chosen}}
-        )
+        return _sized(spec, best, build, {**best.shape.flags, **{each.name: each.value for each in chosen}})
 
     def win(flags: Flags, cost: str, sizes: Sizes, fewer: bool = True) -> Win:
         sizes = sizes.with_sequences(best.scored.sizes.batch_sequences) if fewer and sequences else sizes
@@ -171,9 +173,7 @@ def _explained(request: Request, best: Candidate, layout: Layout, build: Build) 
                 yield found
 
     def gains(found: Win) -> bool:
-        more = (
-            request.aim == "throughput" and found.requests_at_once > layout.requests_at_once * _WORTH_SAYING
-        )
+        more = spec.aim == "throughput" and found.requests_at_once > layout.requests_at_once * _WORTH_SAYING
         return more or found.max_model_len > layout.max_model_len * _WORTH_SAYING
 
     plain = win({}, "", sized(0), fewer=False) if sequences or best.taken else None

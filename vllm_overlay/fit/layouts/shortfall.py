@@ -7,7 +7,7 @@ from vllm_overlay.fit import budget
 from vllm_overlay.fit.layouts import rough, scoring
 from vllm_overlay.fit.layouts.answer import Shortfall
 from vllm_overlay.fit.layouts.candidates import FAILURES, Build, Candidate, with_few_sequences
-from vllm_overlay.fit.layouts.request import Request
+from vllm_overlay.fit.layouts.spec import SearchSpec
 from vllm_overlay.fit.sizes import Sizes
 from vllm_overlay.preflight.wording import assignment
 from vllm_overlay.utils.sizes import GIB, cdiv, size_text
@@ -16,14 +16,14 @@ _FORMATS = (("An FP8 or int8", 8.1), ("A 4-bit (AWQ, GPTQ)", 4.2))
 """With the bits of a weight, its scales included."""
 
 
-def shortfall(request: Request, candidates: Sequence[Candidate], build: Build) -> Shortfall:
+def shortfall(spec: SearchSpec, candidates: Sequence[Candidate], build: Build) -> Shortfall:
     nearest = min(candidates, key=lambda each: _over(with_few_sequences(each.plain), each))
-    gpu = request.target.context.machine.gpus[nearest.positions[0]]
+    gpu = spec.target.context.machine.gpus[nearest.positions[0]]
     try:
         sizes = with_few_sequences(build(nearest.shape.flags, nearest.split, gpu))
     except FAILURES:
         sizes = with_few_sequences(nearest.plain)
-    remedies = [*_shorter(sizes, nearest), *_formats(candidates), *_offloading(request, sizes, nearest)]
+    remedies = [*_shorter(sizes, nearest), *_formats(candidates), *_offloading(spec, sizes, nearest)]
     return Shortfall(str(nearest.shape), scoring.least_context(sizes), _over(sizes, nearest), remedies)
 
 
@@ -67,8 +67,8 @@ def _formats(candidates: Sequence[Candidate]) -> Iterator[str]:
             yield f"Not a 4-bit checkpoint by itself: that is about {cdiv(over, GIB)} GiB over."
 
 
-def _offloading(request: Request, sizes: Sizes, nearest: Candidate) -> Iterator[str]:
-    if "cpu_offload_gb" in request.given or any(card.shares_host for card in nearest.hardware.cards):
+def _offloading(spec: SearchSpec, sizes: Sizes, nearest: Candidate) -> Iterator[str]:
+    if "cpu_offload_gb" in spec.given or any(card.shares_host for card in nearest.hardware.cards):
         return
     wanted = scoring.wanted_context(sizes, "throughput")
     for size in range(1, cdiv(max(sum(stage.offloadable) for stage in sizes.stages), GIB) + 1):
@@ -77,7 +77,7 @@ def _offloading(request: Request, sizes: Sizes, nearest: Candidate) -> Iterator[
             flags = {**nearest.shape.flags, "max_num_seqs": sizes.batch_sequences, "cpu_offload_gb": size}
             need = f"{size_text(cdiv(fit.host.bytes_needed, GIB) * GIB)} of host memory"
             lack = "" if fit.host.fits else ", which this host lacks"
-            arguments, variables = request.command(flags, nearest.positions, nearest.split)
-            added = [assignment(*each) for each in variables.items()] + arguments[len(request.arguments) :]
+            arguments, variables = spec.command(flags, nearest.positions, nearest.split)
+            added = [assignment(*each) for each in variables.items()] + arguments[len(spec.arguments) :]
             yield f"{' '.join(added)}, for {wanted:,} tokens. It is much slower, and takes {need}{lack}."
             return

@@ -10,14 +10,14 @@ from vllm_overlay.fit import advice, budget, unlike_cards
 from vllm_overlay.fit.report import Refusal, Report
 from vllm_overlay.fit.sizes import Refused, Sizes, UnknownModel
 from vllm_overlay.fit.sizing import layer_split, measure, refusals
-from vllm_overlay.fit.sizing.model import Model
+from vllm_overlay.fit.sizing.model import ModelSizer
 from vllm_overlay.fit.target import Target, label_of
 from vllm_overlay.sharding.stages import PARTITION
 
 
 def report(arguments: list[str], target: Target, scratch: Path) -> Report:
     """Sizes the model and works out its fit. `arguments` are those of `vllm serve`."""
-    model = Model.read(arguments, scratch)
+    model = ModelSizer.read(arguments, scratch)
     checkpoint = model.checkpoint_bytes()
     blank = Report(model.architecture, checkpoint_bytes=checkpoint, notes=model.notes)
     try:
@@ -41,7 +41,7 @@ def report(arguments: list[str], target: Target, scratch: Path) -> Report:
         return blank if blank.refusal else replace(blank, notes=(str(error), *blank.notes))
 
 
-def _with_fit(blank: Report, model: Model, sizes: Sizes, target: Target) -> Report:
+def _with_fit(blank: Report, model: ModelSizer, sizes: Sizes, target: Target) -> Report:
     hardware, resize = target.hardware(), functools.partial(measure.resized, model.args)
     fit, ranks = budget.fit(sizes, hardware), max(1, target.context.arguments.local_ranks)
     used = target.gpus[:ranks]

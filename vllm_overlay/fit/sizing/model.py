@@ -24,14 +24,14 @@ from vllm_overlay.fit.sizing import measure, refusals
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelSizer:
     args: Namespace
     values: dict[str, Any]
     """Its config.json."""
     notes: tuple[str, ...]
 
     @classmethod
-    def read(cls, arguments: list[str], scratch: Path) -> "Model":
+    def read(cls, arguments: list[str], scratch: Path) -> "ModelSizer":
         args = parse(arguments)
         args.model, notes = folder.readable_model(args.model, scratch)
         args.trust_remote_code = False

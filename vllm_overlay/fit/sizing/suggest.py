@@ -12,10 +12,10 @@ from vllm_overlay.fit.child import in_child
 from vllm_overlay.fit.layouts import search
 from vllm_overlay.fit.layouts.answer import Answer, Layout, merged
 from vllm_overlay.fit.layouts.candidates import Weigher, batch_tier
-from vllm_overlay.fit.layouts.request import Request
+from vllm_overlay.fit.layouts.spec import SearchSpec
 from vllm_overlay.fit.sizes import Refused, Sizes, UnknownModel
 from vllm_overlay.fit.sizing import absent_gpu, refusals
-from vllm_overlay.fit.sizing.model import Model
+from vllm_overlay.fit.sizing.model import ModelSizer
 from vllm_overlay.fit.unlike_cards import capability
 from vllm_overlay.machine.model import Gpu
 from vllm_overlay.sharding.stages import PARTITION
@@ -24,21 +24,21 @@ _EXPERT_COUNTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_n
 _DEFAULTS = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1, "data_parallel_size": 1}
 
 
-def answer(request: Request, scratch: Path, say: Callable[[str], object], seconds: int) -> Answer:
+def answer(spec: SearchSpec, scratch: Path, say: Callable[[str], object], seconds: int) -> Answer:
     """Searches once for each generation of card that can go first, since vLLM remembers what it chose."""
-    model, gpus = Model.read(list(request.arguments), scratch), request.target.context.machine.gpus
-    leads = sorted({capability(gpus[at]): gpus[at] for at in reversed(request.pool)}.items())
+    model, gpus = ModelSizer.read(list(spec.arguments), scratch), spec.target.context.machine.gpus
+    leads = sorted({capability(gpus[at]): gpus[at] for at in reversed(spec.pool)}.items())
     found = Answer()
     for _, lead in leads:
-        search_lead = functools.partial(_for_lead, request, model, lead, say, found.layouts)
+        search_lead = functools.partial(_for_lead, spec, model, lead, say, found.layouts)
         found = merged([found, in_child(search_lead, seconds)], search.SHOWN)
-    unpadded = refusals.without_patches() if len(request.pool) > 1 else []
-    notes = (*model.notes, *request.target.notes, *unpadded, *(() if found.layouts else found.notes))
+    unpadded = refusals.without_patches() if len(spec.pool) > 1 else []
+    notes = (*model.notes, *spec.target.notes, *unpadded, *(() if found.layouts else found.notes))
     return replace(found, architecture=found.architecture or model.architecture, notes=notes)
 
 
 def _for_lead(
-    request: Request, model: Model, lead: Gpu, say: Callable[[str], object], rivals: Sequence[Layout]
+    spec: SearchSpec, model: ModelSizer, lead: Gpu, say: Callable[[str], object], baselines: Sequence[Layout]
 ) -> Answer:
     built: dict[object, Sizes] = {}
 
@@ -54,8 +54,8 @@ def _for_lead(
     say(f"Weighing the layouts that start with {lead.name}")
     absent_gpu.describe(lead)
     try:
-        weigher = Weigher(request, capability(lead), _has_experts(model.values), build)
-        return search.search(request, weigher, build, say, rivals)
+        weigher = Weigher(spec, capability(lead), _has_experts(model.values), build)
+        return search.search(spec, weigher, build, say, baselines)
     except Refused as error:
         return Answer(refusal=refusals.explain(model.args, str(error)))
     except UnknownModel as error:

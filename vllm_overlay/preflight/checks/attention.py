@@ -9,8 +9,8 @@ from vllm_overlay.preflight.checks.card import newer_cards, on_cards, severity
 from vllm_overlay.preflight.context import CheckContext
 from vllm_overlay.preflight.finding import Finding
 from vllm_overlay.preflight.flags import json_object
-from vllm_overlay.preflight.model.attention import PLAIN_CACHES, Request, obstacles
-from vllm_overlay.preflight.model.model import Model
+from vllm_overlay.preflight.model.attention import PLAIN_CACHES, SelectorConfig, obstacles
+from vllm_overlay.preflight.model.model import ModelFacts
 from vllm_overlay.preflight.wording import nearest
 
 _TURING, _TOO_WIDE_FOR_TURING = 75, 512
@@ -42,11 +42,11 @@ def backends(ctx: CheckContext) -> Iterator[Finding]:
     options = (json_object(ctx.arguments.attention_config) or {}).keys() - {"backend"}
     plain = not any("backend" in key for key in options) and "VLLM_MLA_DISABLE" not in ctx.environ
     for capability in (each for each in ctx.capabilities if each >= _TURING):
-        request = Request(model.attention, capability, model.dtype(capability), model.cache)
+        selector = SelectorConfig(model.attention, capability, model.dtype(capability), model.cache)
         forced = model.forced_backend(capability)
         chosen = model.chosen_backend or forced
-        if found := obstacles(request, chosen):
-            if not obstacles(request._replace(cache="auto"), chosen):
+        if found := obstacles(selector, chosen):
+            if not obstacles(selector._replace(cache="auto"), chosen):
                 name, otherwise = "kv-cache-unsupported", "Use a newer card."
             else:
                 name, otherwise = "attention-unsupported", "Use a card that vLLM has this attention for."
@@ -63,7 +63,7 @@ def backends(ctx: CheckContext) -> Iterator[Finding]:
                 name,
                 severity(ctx, plain and model.familiar, capability),
                 f"{lead} on {on_cards(ctx, capability)}: {why}.{whose}",
-                Offer("", _changes(ctx, model, request), otherwise),
+                Offer("", _changes(ctx, model, selector), otherwise),
             )
             return
         wide = max(model.attention.head_sizes, default=0)
@@ -95,19 +95,19 @@ def scaled_cache(ctx: CheckContext) -> Iterator[Finding]:
         )
 
 
-def _changes(ctx: CheckContext, model: Model, request: Request) -> list[Change]:
+def _changes(ctx: CheckContext, model: ModelFacts, selector: SelectorConfig) -> list[Change]:
     """What might make it run, the least change first."""
     given = ctx.arguments
     unchosen = [_LET_VLLM_CHOOSE] * bool(given.attention_backend)
     caches = ["fp8"] * (model.cache not in (*PLAIN_CACHES, "fp8")) + [
         "auto",
-        request.dtype,
+        selector.dtype,
         "int8_per_token_head",
     ]
     cached = [flag("--kv-cache-dtype", name) for name in caches if name not in (model.cache, "float32")]
     typed = [flag("--dtype", "auto")] * (given.dtype not in (None, "auto"))
     both = [first | second for first in unchosen + typed for second in cached]
-    return unchosen + cached + typed + both + newer_cards(ctx, request.capability)
+    return unchosen + cached + typed + both + newer_cards(ctx, selector.capability)
 
 
 CHECKS = (backend_name, backends, scaled_cache)

@@ -16,7 +16,7 @@ from vllm_overlay.preflight import facts, layouts
 from vllm_overlay.preflight.change import Change, Offer, flag
 from vllm_overlay.preflight.context import CheckContext
 from vllm_overlay.preflight.finding import Finding, Severity, error_if
-from vllm_overlay.preflight.model.model import Model
+from vllm_overlay.preflight.model.model import ModelFacts
 from vllm_overlay.preflight.model.quantisation import needs
 from vllm_overlay.preflight.model.sections import strings
 from vllm_overlay.preflight.wording import described, listed, nearest
@@ -146,7 +146,7 @@ def _quantises_at_load(method: str) -> bool:
     return method in ("fp8", "mxfp4", "mxfp8")
 
 
-def _transformers_may_run(model: Model, name: str) -> bool:
+def _transformers_may_run(model: ModelFacts, name: str) -> bool:
     """Whether vLLM can fall back on Transformers' code for it, or on the model's own."""
     if any(key.startswith("AutoModel") for key in section(model.config, "auto_map")):
         return True

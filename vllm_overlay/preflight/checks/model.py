@@ -6,7 +6,7 @@ from vllm_overlay.preflight import layouts
 from vllm_overlay.preflight.change import Advice, Change, Offer, flag, variable
 from vllm_overlay.preflight.context import CheckContext
 from vllm_overlay.preflight.finding import Finding, error_if
-from vllm_overlay.preflight.model.model import Model
+from vllm_overlay.preflight.model.model import ModelFacts
 from vllm_overlay.preflight.model.shapes import Layout
 from vllm_overlay.preflight.stages import read_partition
 from vllm_overlay.preflight.wording import assignment, listed
@@ -25,7 +25,7 @@ def shapes(ctx: CheckContext) -> Iterator[Finding]:
             yield from check(ctx, ctx.model)
 
 
-def _tensor_split(ctx: CheckContext, model: Model) -> Iterator[Finding]:
+def _tensor_split(ctx: CheckContext, model: ModelFacts) -> Iterator[Finding]:
     given, padding = ctx.arguments, ctx.padding
     size, layout = given.tensor_parallel_size, Layout.of(given)
     family = family_of(model.config)
@@ -75,7 +75,7 @@ def _tensor_split(ctx: CheckContext, model: Model) -> Iterator[Finding]:
     )
 
 
-def _other_splits(ctx: CheckContext, model: Model) -> Iterator[Finding]:
+def _other_splits(ctx: CheckContext, model: ModelFacts) -> Iterator[Finding]:
     given, shapes = ctx.arguments, model.shapes
     if given.enable_expert_parallel and shapes.dense:
         evidence = "--enable-expert-parallel needs experts, and the model has none."
@@ -94,7 +94,7 @@ def _other_splits(ctx: CheckContext, model: Model) -> Iterator[Finding]:
             )
 
 
-def _pipeline_split(ctx: CheckContext, model: Model) -> Iterator[Finding]:
+def _pipeline_split(ctx: CheckContext, model: ModelFacts) -> Iterator[Finding]:
     stages, given = ctx.arguments.pipeline_parallel_size, ctx.environ.get(PARTITION)
     layers = model.shapes.layers
     if stages == 1 or not layers:

@@ -30,7 +30,7 @@ _DTYPES = {"half": "float16", "float": "float32"}
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelFacts:
     files: Files
     arguments: ServeArguments
     """Only those of `_FLAGS` are read."""

@@ -28,7 +28,7 @@ _SHAPE_FLAGS = {
 
 
 @dataclass(frozen=True)
-class Request:
+class SearchSpec:
     target: Target
     arguments: tuple[str, ...]
     """The model and the user's flags."""
