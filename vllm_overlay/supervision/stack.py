@@ -108,9 +108,9 @@ def _activity_among(frames: dict[int, FrameType], thread: int) -> Activity | Non
         return None
     if future := _self_in(frames[thread], "Future.result"):
         for each in threading.enumerate():
-            frame = frames.get(each.ident or 0)
-            if frame and getattr(_self_in(frame, "_WorkItem.run"), "future", None) is future:
-                return replace(activity(frame, frames[thread]), pool_thread_id=each.native_id or 0)
+            theirs = frames.get(each.ident or 0)
+            if theirs and getattr(_self_in(theirs, "_WorkItem.run"), "future", None) is future:
+                return replace(activity(theirs, frames[thread]), pool_thread_id=each.native_id or 0)
     return activity(frames[thread])
 
 
