@@ -30,7 +30,7 @@ def _cases(rank, mailboxes):
     )
     shape = (rank.copy_engine.memory, *(((2,), 1024) if rank.small else ((8,), 4096)))
     transfers = pipelined.algorithms(mailboxes, *shape)
-    for wire in (narrow_wire.PACKED, narrow_wire.INT8):
+    for wire in narrow_wire.WIRES:
         transfers += narrow_wire.algorithms(wire, mailboxes, *shape)
     kinds = [(ALL_REDUCE, each, large) for each in ALL_REDUCE.large_algorithms(mailboxes, transfers)]
     for norm in (ADD_NORM, QK_NORM):

@@ -61,8 +61,8 @@ def measure(name, ranks, wires, device="cpu"):
 def by_the_kernels(rank, name):
     mailboxes = rank.mailboxes()
 
-    def all_reduce(kernel, parts):
-        transfers = narrow_wire.algorithms(kernel, mailboxes, rank.copy_engine.memory)
+    def all_reduce(wire, parts):
+        transfers = narrow_wire.algorithms(wire, mailboxes, rank.copy_engine.memory)
         result = torch.empty_like(parts[0])
         ALL_REDUCE.large_algorithms(mailboxes, transfers)[0].run(parts[rank.number], result)
         return result

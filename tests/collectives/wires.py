@@ -37,9 +37,9 @@ def all_bit_patterns(ranks):
     return parts
 
 
-def _algorithms(rank, mailboxes, kernel):
+def _algorithms(rank, mailboxes, wire):
     shapes = [((1, 2), 1024)] if rank.small else [((3,), 1024), ((8, 48), 16 << 10)]
-    found = [narrow_wire.algorithms(kernel, mailboxes, rank.copy_engine.memory, *shape) for shape in shapes]
+    found = [narrow_wire.algorithms(wire, mailboxes, rank.copy_engine.memory, *shape) for shape in shapes]
     return ALL_REDUCE.large_algorithms(mailboxes, chain(*found))
 
 

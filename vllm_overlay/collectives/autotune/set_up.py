@@ -131,8 +131,10 @@ def _tested_transfers(mailboxes: Mailboxes, options: Options, set_up: SetUp) -> 
     kernel = partial(pipelined.algorithms, mailboxes, engine.memory)
     _test_transfers(mailboxes, engine.algorithms((_TEST_CHUNK,)) + kernel((2,), _TEST_CHUNK // 8), set_up)
     found = engine.algorithms() + kernel()
-    for wire in (narrow_wire.PACKED, narrow_wire.INT8) if options.wire == "int8" else (narrow_wire.PACKED,):
-        if FORMATS[options.shapes.dtype] in wire.formats:
+    for wire in narrow_wire.WIRES:
+        if FORMATS[options.shapes.dtype] in wire.formats and (
+            wire.name == options.wire or not wire.lossy_sum
+        ):
             kernel = partial(narrow_wire.algorithms, wire, mailboxes, engine.memory)
             test = partial(_test_transfers, mailboxes, kernel((2,), _TEST_CHUNK // 8))
             found += kernel() if set_up.optional(f"the {wire.name} wire", test) else []

@@ -13,6 +13,5 @@ KERNELS = (
     *(kernel for each in COLLECTIVES for kernel in each.kernels),
     copy_engine.KERNEL,
     pipelined.KERNEL,
-    narrow_wire.PACKED,
-    narrow_wire.INT8,
+    *(wire.kernel for wire in narrow_wire.WIRES),
 )
