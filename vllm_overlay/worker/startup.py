@@ -17,7 +17,7 @@ In the engine core and each rank:
  8. `worker.startup.start_group` tests and times our kernels beside NCCL. vLLM then loads the weights.
  9. `fit.hooks.after_load.sizing_cache` stands round the memory profile, in which vLLM compiles.
 10. `worker.startup.compile_factors` keys the compile cache.
-11. `worker.startup.begin_serving` follows the warm-up.
+11. `worker.startup.begin_serving` follows the warm-up. It times overlap and shortens the kernels' deadline.
 
 From then on, `state.check` holds back every step's results until it has seen that no kernel gave up.
 """
