@@ -126,3 +126,10 @@ def test_mps_and_its_clients_get_the_visible_gpus_by_uuid(tmp_path, monkeypatch)
     with ranks.mps() as variables:
         seen = (tmp_path / "seen").read_text().strip()
     assert variables["CUDA_VISIBLE_DEVICES"] == seen == "GPU-3abc,GPU-1abc,GPU-2abc"
+
+
+def test_the_plan_has_a_line_for_each_kind_of_group():
+    plans = ("8 ranks: host", "the dcp group of ranks [0, 1]: NCCL", "the dcp group of ranks [2, 3]: NCCL")
+    tp, *dcp = (f"(Worker pid=1) INFO vllm-overlay plan for {plan}\n" for plan in plans)
+    assert serving.plans_in("".join([tp, *dcp])) == f"host\n{plans[1]}"
+    assert (serving.plans_in(tp), serving.plans_in(dcp[1]), serving.plans_in("")) == ("host", plans[2], None)

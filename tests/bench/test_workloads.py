@@ -111,6 +111,15 @@ def test_a_server_that_cannot_fit_costs_only_itself():
         serving.Benchmark(alone, print).run(True)
 
 
+@pytest.mark.parametrize(
+    ("workload", "overlap"), [("dense-dcp", "off"), ("moe", None), ("hybrid-draft", None)]
+)
+def test_overlap_is_off_only_for_many_sharers_that_read_no_prompt(tmp_path, workload, overlap):
+    servers = DummyServers(Selection([workload], ["overlay"]), H200)
+    [trial] = servers.trials
+    assert servers.member(trial, tmp_path).variables.get("VLLM_OVERLAY_OVERLAP") == overlap
+
+
 def test_each_server_has_its_own_cache_and_only_ours_have_our_variables(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_OVERLAY_WIRE", "int8")
     servers = DummyServers(Selection(["moe-no-ep"]), H200)

@@ -132,8 +132,11 @@ class DummyServers:
             yield f"{trial.side.name}_prompt_kernels", profile.costliest(kernels)
 
     def _for_a_shared_gpu(self, trial: Trial) -> dict[str, str]:
-        """Keeps the SMs that a side gives NCCL within a rank's share: 14 for one of 8 ranks on an H200."""
+        """Keeps a side's kernels within a rank's share of the SMs: 14 for one of 8 ranks on an H200."""
         sharers = self._sharers(trial)
+        if sharers > 4 and not trial.side.stock and not trial.case.prompts:
+            # A GEMM's wide clusters could stall overlap's trial there, and no timed step would run in halves.
+            return {"VLLM_OVERLAY_OVERLAP": "off"}
         if sharers > 1 and trial.side == sides.DBO:
             return {"VLLM_DBO_COMM_SMS": "8"}
         if sharers > 1 and trial.side == sides.TUNED:

@@ -23,6 +23,7 @@ _ERROR_LINE = re.compile(
     r"\b(?:[\w.]*(?:Error|Exception)(?::.*|$)|(?:Value error,|Assertion failed,|error:|Worker proc) .*)"
 )
 _DBO_REFUSED = re.compile(r"Error\b.*?(dual batch overlap with(?: \w+)+)", re.IGNORECASE)
+_PLAN = re.compile(r"vllm-overlay plan for (?:\d+ ranks: )?((?:the (\w+) group)?.*)")
 _LOG_LINES, _LINE_LENGTH = 8, 400
 
 
@@ -106,8 +107,7 @@ class Benchmark:
 
     def _time(self, trial: Trial, server: Server, folder: Path) -> None:
         if trial.side == sides.OVERLAY:
-            plan = re.search(r"vllm-overlay plan for \d+ ranks: (.*)", server.log)
-            trial.facts["plan"] = plan and plan[1]
+            trial.facts["plan"] = plans_in(server.log)
         for length in trial.case.prompts:
             with self._unless_refused(trial, f"A prompt of {length} tokens"):
                 trial.first_token[length] = speed.first_token_seconds(server, trial.case, length)
@@ -142,6 +142,14 @@ class Benchmark:
             what = str(error) if isinstance(error, ServerFailed) else f"It stopped answering ({error})."
             trial.failure = "\n  ".join([f"{what} From its log:", *_telling_lines(log)])
             self.progress(f"{trial.name} failed. {trial.failure}")
+
+
+def plans_in(log: str) -> str | None:
+    """A line for each kind of group, with its first plan. The tensor-parallel one is not named."""
+    first: dict[str, str] = {}
+    for plan, kind in _PLAN.findall(log):
+        first.setdefault(kind, plan)
+    return "\n".join(first.values()) or None
 
 
 def _telling_lines(log: str) -> list[str]:
