@@ -122,7 +122,8 @@ def with_extras(rank):
         rank.fake.enqueue(lambda: dist.all_reduce(result.copy_(source)))
 
     own = Algorithm("custom", in_no_time, sums_in_rank_order=False, max_bytes=1000)
-    host = start(rank, extra_sizes=(2, 640, 1 << 30), extra_algorithms={"all_reduce": [own]})
+    sizes = {"all_reduce": (2, 640, 1 << 30), "all_gather": (704,)}
+    host = start(rank, extra_sizes=sizes, extra_algorithms={"all_reduce": [own]})
     timings = host.timings["all_reduce"]
     return {size: own in times for size, times in timings.items()}, str(host.tables["all_reduce"])
 

@@ -41,9 +41,15 @@ def test_only_the_groups_that_a_step_uses_are_set_up(on_ranks, parallel, moe, ki
     ],
 )
 def test_the_sizes_to_time_are_those_of_decode_steps(on_ranks, kind, parallel, draft, kibibytes):
-    assert on_ranks.in_parent(traffic.decode_sizes, kind, parallel, draft) == tuple(
-        KIB * size for size in kibibytes
-    )
+    sizes = on_ranks.in_parent(traffic.decode_sizes, kind, parallel, draft)
+    assert sizes["all_reduce"] == sizes["reduce_scatter"] == tuple(KIB * size for size in kibibytes)
+    assert kind == "tp" or sizes["all_gather"] == sizes["all_reduce"]
+
+
+@pytest.mark.parametrize(("ranks", "logits"), [(8, 200_064), (6, 200_064), (5, 200_320)])
+def test_the_gather_of_logits_is_timed_until_it_is_large(on_ranks, ranks, logits):
+    sizes = on_ranks.in_parent(traffic.decode_sizes, "tp", {"tensor_parallel_size": ranks}, None)
+    assert sizes["all_gather"] == (*sizes["all_reduce"], 2 * logits, 4 * logits)
 
 
 @pytest.mark.parametrize(

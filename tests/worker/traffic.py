@@ -37,6 +37,7 @@ def decode_sizes(kind, parallel, draft):
 
     config = _config(parallel)
     model = config.model_config
+    model.model_arch_config.vocab_size = 200_064
     if draft == "a third as wide":
         model = copy.deepcopy(model)
         model.model_arch_config.hidden_size //= 3

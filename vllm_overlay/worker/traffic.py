@@ -9,9 +9,11 @@ from typing import Any
 from vllm import envs
 from vllm.config import VllmConfig
 
+from vllm_overlay.collectives.algorithms.algorithm import LARGE_BYTES
 from vllm_overlay.collectives.ops.collective import Shapes
 from vllm_overlay.collectives.ops.registry import COLLECTIVES
 from vllm_overlay.collectives.runtime.launcher import FORMATS
+from vllm_overlay.sharding.cuts import VOCABULARY_STEP, round_up
 from vllm_overlay.utils.sizes import cdiv
 
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64)
@@ -51,24 +53,29 @@ def shapes(kind: str, config: VllmConfig | None, ranks: int, fuse_norm: bool) ->
     return Shapes(_width(kind, model, config.parallel_config), model.dtype, shares, unused=unused)
 
 
-def decode_sizes(kind: str, config: VllmConfig | None, ranks: int) -> tuple[int, ...]:
-    """The bytes of the group's longer tensor in a decode step, for the model and for its draft model."""
+def decode_sizes(kind: str, config: VllmConfig | None, ranks: int) -> dict[str, tuple[int, ...]]:
+    """By collective, the bytes of its longer tensor in a decode step of the model or of its draft model."""
     if not config or not config.model_config:
-        return ()
+        return {}
     parallel, most = config.parallel_config, config.scheduler_config.max_num_seqs
     queries = config.uniform_decode_query_len
     steps = [(config.model_config, queries)]
     if draft := _draft_model(kind, config):
         # It first reads the tokens that were verified, and then makes one at a time.
         steps += [(draft, queries), (draft, 1)]
-    sizes = set()
+    rows, logits = set(), set()
     for model, tokens_a_request in steps:
         for requests in _REQUESTS:
             tokens = min(requests, most) * tokens_a_request
             if kind in ("dp", "ep"):  # Every replica pads to one count, which its ranks in the group share.
                 tokens = ranks * cdiv(tokens, ranks // parallel.data_parallel_size)
-            sizes.add(tokens * _width(kind, model, parallel) * model.dtype.itemsize)
-    return tuple(sorted(sizes - {0}))
+            rows.add(tokens * _width(kind, model, parallel) * model.dtype.itemsize)
+            if kind == "tp":
+                logits.add(tokens * _padded_vocabulary(model, ranks) * model.dtype.itemsize)
+    sizes = {each.name: rows for each in COLLECTIVES}
+    # Larger ones would spend the time that the sizes of prefill need, and are decided with those.
+    sizes["all_gather"] = rows | {size for size in logits if size < LARGE_BYTES}
+    return {name: tuple(sorted(own - {0})) for name, own in sizes.items()}
 
 
 def is_checked(kind: str, config: VllmConfig, ranks: list[int]) -> bool:
@@ -107,6 +114,12 @@ def _width(kind: str, model: Any, parallel: Any) -> int:
         return int(model.get_hidden_size())
     heads = model.get_num_attention_heads(parallel) * parallel.decode_context_parallel_size
     return int(heads * model.get_head_size())
+
+
+def _padded_vocabulary(model: Any, ranks: int) -> int:
+    """The logits of a token, as vLLM rounds them up, or as we do where the ranks do not divide that."""
+    size = round_up(model.get_vocab_size(), VOCABULARY_STEP)
+    return round_up(size, VOCABULARY_STEP * ranks) if size % ranks else size
 
 
 def _draft_model(kind: str, config: VllmConfig) -> Any:

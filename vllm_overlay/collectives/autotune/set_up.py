@@ -55,8 +55,8 @@ class Options:
     """Whether every size must sum in one order."""
     wire: Wire = "exact"
     cached: bool = True
-    extra_sizes: tuple[int, ...] = ()
-    """The bytes that this server will often send. Each is timed, if it is within a collective's own sizes."""
+    extra_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """By collective, the bytes that this server will often send. Those within its own sizes are timed."""
     extra_algorithms: Mapping[str, Sequence[Algorithm]] = field(default_factory=dict)
     """Others' algorithms that join a collective's race, by its name."""
 
@@ -210,9 +210,8 @@ def _time(options: Options, set_up: SetUp, host: HostCommunicator) -> dict[str, 
         sizes = [int(count * token) for count in collective.tokens_to_time if 1 <= count * token <= _LARGEST]
         # An algorithm takes no size beyond the last at which it was timed.
         limits = (each.max_bytes for each in options.extra_algorithms.get(collective.name, ()))
-        sizes = sorted(
-            {*sizes, *(int(size) for size in (*options.extra_sizes, *limits) if sizes[0] < size < sizes[-1])}
-        )
+        extra = (*options.extra_sizes.get(collective.name, ()), *limits)
+        sizes = sorted({*sizes, *(int(size) for size in extra if sizes[0] < size < sizes[-1])})
         launcher, algorithms = host.mailboxes.launcher, host.algorithms[collective.name]
         _adopt(
             host,
