@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from tests.fit import configs
+from tests.sharding.configs import FORMATS
 from vllm_overlay.fit.sizing import absent_gpu
 from vllm_overlay.machine.model import Gpu
 
@@ -17,6 +18,9 @@ MODELS = {
     "dense, a later stage": (QWEN3, ("-pp", "2")),
     "Transformers back end": (configs.LLAMA_8B, ()),
     "MoE": (configs.MINIMAX_M2 | {"quantization_config": None}, ("--enable-expert-parallel",)),
+    "GPTQ by Marlin": (QWEN3 | {"quantization_config": FORMATS["gptq"]}, ()),
+    "compressed-tensors by Marlin": (QWEN3 | {"quantization_config": configs.INT4}, ()),
+    "MoE, FP8 by Marlin": (configs.MINIMAX_M2, ("--enable-expert-parallel",)),
 }
 
 
@@ -31,6 +35,7 @@ def pieces(folder, flags):
     from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
     from vllm.distributed import get_tp_group
     from vllm.forward_context import set_forward_context
+    from vllm.model_executor.layers.linear import LinearBase
 
     from vllm_overlay.fit.sizing import dry_build, measure
     from vllm_overlay.fit.sizing.model import parse
@@ -52,6 +57,9 @@ def pieces(folder, flags):
         for each in model.modules():
             if isinstance(each, TorchCompileWithNoGuardsWrapper):
                 each.do_not_compile = True  # It is traced from outside, with this backend.
+            if config.quant_config and isinstance(each, LinearBase):
+                with dry_build.META, dry_build.NoDevice():
+                    each.quant_method.process_weights_after_loading(each)
         # The embedding's kernel is in vLLM's CUDA library, which does not load without a driver.
         embedded = torch.zeros(37, config.model_config.get_hidden_size(), device="meta")
         positions = torch.zeros(37, dtype=torch.int64, device="meta")

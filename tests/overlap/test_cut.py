@@ -1,5 +1,6 @@
 """Which graphs can be cut by tokens, and that the joined halves are what the whole would have been."""
 
+import importlib
 import json
 import subprocess
 import sys
@@ -49,6 +50,26 @@ def test_the_joined_halves_have_the_wholes_values_strides_and_shared_memory():
     assert (joined[2] == 7).all()
 
 
+def fp4_scales(x, _):
+    from vllm._custom_ops import create_fp4_scale_tensor
+
+    return create_fp4_scale_tensor(x.shape[0], 64, x.device, True).view(torch.float8_e4m3fn)
+
+
+def fp8_scales(x, _):
+    return torch.empty_strided((x.shape[0], 2), (1, (x.shape[0] + 3) // 4 * 4))
+
+
+@pytest.mark.parametrize("scales", [fp4_scales, fp8_scales])
+def test_scales_in_whole_tiles_may_stay_within_a_piece_but_not_leave_it(scales):
+    importlib.import_module("vllm._custom_ops")  # Dynamo cannot trace its first import.
+    within, _ = traced(lambda x, positions: (scales(x, positions), x + 1)[1])
+    assert any("empty" in node.name for node in within.graph.nodes)
+    assert isinstance(find_cut(within.graph), Cut)
+    leaving, _ = traced(lambda x, positions: (scales(x, positions), x + 1))
+    assert "one after another" in find_cut(leaving.graph)
+
+
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
@@ -56,6 +77,8 @@ def test_the_joined_halves_have_the_wholes_values_strides_and_shared_memory():
         (lambda x, _: x.cumsum(0), "cumsum mixes tokens"),
         (lambda x, _: x.roll(1, 0), "roll mixes tokens"),
         (lambda x, _: torch.cat([x[:1], x[:-1]]), "getitem sums over the tokens"),
+        (lambda x, _: x[::4], "getitem mixes tokens"),
+        (lambda x, _: x[: x.shape[0] // 4 * 4], "getitem mixes tokens"),
         (lambda x, _: x @ x.T, "matmul mixes tokens"),
         (lambda x, positions: x[positions], "getitem mixes tokens"),
         (lambda x, _: x + torch.arange(x.shape[0])[:, None], "arange depends on a token's place"),
@@ -85,4 +108,7 @@ def test_every_piece_of_vllms_own_models_has_a_cut(tmp_path):
         "dense, a later stage": two_layers,
         "Transformers back end": two_layers,
         "MoE": ["cut", *two_layers],
+        "GPTQ by Marlin": two_layers,
+        "compressed-tensors by Marlin": two_layers,
+        "MoE, FP8 by Marlin": ["cut", *two_layers],
     }

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.functions import FloorDiv
 
 _COLLECTIVES = {"all_reduce", "overlay_add_norm", "overlay_qk_norm"}
 _BY_TOKEN = _COLLECTIVES | {
@@ -14,12 +15,15 @@ _BY_TOKEN = _COLLECTIVES | {
     *("cuda_flashinfer_bf16_gemm", "cuda_skinny_unquantized_gemm", "triton_w4a16_gemm"),
     *("fp8_gemm_nt_op", "int8_scaled_mm_func", "w8a8_triton_block_scaled_mm_func", "bmm_fp8"),
     *("flashinfer_fp8_blockscale_gemm", "dynamic_flashinfer_deepgemm_blockscale_gemm"),
+    *("marlin_gemm", "flashinfer_mm_fp4", "flashinfer_mm_bf16_fp4", "mm_mxfp8"),
+    *("flashinfer_nvfp4_quantize", "flashinfer_mxfp4_quantize", "act_nvfp4_quant"),
+    *("mxfp8_quantize", "flashinfer_mxfp8_quantize_8x4"),
     *("flashinfer_rotary_embedding", "mrope", "fla_rms_norm_gated"),
 }
 """The operators in the `vllm` namespace that read no state of the step. Any other one might."""
 _ACROSS_TOKENS = {"arange", "cumsum", "cumprod", "roll", "flip", "unfold", "conv1d"}
 _EMPTY = {"empty", "empty_like", "new_empty"}
-_UNIFORM = _EMPTY | {"zeros", "new_zeros", "ones", "new_ones", "full", "new_full", "expand"}
+_UNIFORM = _EMPTY | {"empty_strided", "zeros", "new_zeros", "ones", "new_ones", "full", "new_full", "expand"}
 _VIEWS = {"view", "reshape"}
 
 
@@ -133,7 +137,10 @@ def _is_one(size: Any) -> bool:
 
 
 def _is_multiple(size: Any) -> bool:
+    """Whether it is a multiple of the tokens, which may be rounded up to whole tiles, as FP4's scales are."""
     factor, rest = size.node.expr.as_coeff_Mul()
+    if isinstance(rest, FloorDiv) and factor % rest.divisor == 0:
+        rest = rest.base - rest.divisor + 1
     return bool(factor.is_Integer and rest.is_Symbol)
 
 
