@@ -8,6 +8,9 @@ from tests.overlap import model
 from tests.support.fake_nvml import make_machine
 from tests.worker.ranks import Scene
 from vllm_overlay.bench.ranks import RankFailed
+from vllm_overlay.collectives.algorithms.algorithm import Algorithm
+from vllm_overlay.collectives.autotune.table import Table
+from vllm_overlay.overlap.calibration import worth_trying
 
 ON = "vllm-overlay overlap: on from 16 tokens; a layer ran 1.25 times as fast"
 A_PIECE = "sent sent awaited sent awaited sent awaited awaited"
@@ -92,3 +95,10 @@ def test_a_failure_that_leaves_a_collective_waiting_stops_the_start(on_ranks, tm
     ):
         impatient = scene(tmp_path, VLLM_OVERLAY_HANG_TIMEOUT="6")
         on_ranks(model.with_a_fault_at_start_up, impatient, failing, True, stuck)
+
+
+def test_halves_take_a_lossy_wire_only_if_the_table_does():
+    small, exact = Algorithm("small", print), Algorithm("exact", print, for_large_tensors=True)
+    lossy = Algorithm("lossy", print, for_large_tensors=True, count_wrong=print)
+    assert worth_trying([small, exact, lossy], Table((9,), (small, exact))) == [exact]
+    assert worth_trying([small, exact, lossy], Table((9,), (small, lossy))) == [exact, lossy]

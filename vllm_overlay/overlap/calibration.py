@@ -89,8 +89,7 @@ def calibrate(
     if len(counts) < 2:
         return f"a step has only {max_tokens} tokens"
     compared, half_bytes = counts[1], most // 2 * ALL_REDUCE.token_bytes(shapes)
-    # Alone, the fastest algorithm may use many SMs. Beside a GEMM, one that uses few or none may win.
-    large = [each for each in host.algorithms[ALL_REDUCE.name] if each.for_large_tensors]
+    large = worth_trying(host.algorithms[ALL_REDUCE.name], host.tables[ALL_REDUCE.name])
     candidates: list[Algorithm | None] = [None, *(large if half_bytes >= LARGE_BYTES else ())]
     choice = None
     with set_up.step("time a piece of the model"):
@@ -117,6 +116,16 @@ def calibrate(
     if (odd := max(set_up.gather(odd))) > _ODD_ROWS * compared:
         return f"{odd} of {compared} tokens got other values in halves"
     return choice
+
+
+def worth_trying(algorithms: Sequence[Algorithm], table: Table) -> list[Algorithm]:
+    """All those for large tensors: the fastest alone may use many SMs, and beside a GEMM another may win.
+
+    A lossy one is left out unless the table has one too, since the log has by then said whether any serves.
+    """
+    return [
+        each for each in algorithms if each.for_large_tensors and (table.is_lossy or not each.count_wrong)
+    ]
 
 
 def _rehearse(host: HostCommunicator, trial: Trial, tokens: int) -> None:

@@ -21,11 +21,9 @@ def publish(groups: Mapping[str, Group]) -> None:
         chosen = host.tables["all_reduce"]
         table.publish(
             speedups=speedups(host.timings["all_reduce"], chosen),
-            int8_wire=any(each.count_wrong for each in chosen.algorithms),
+            int8_wire=chosen.is_lossy,
         )
     if isinstance(group, TensorParallelGroup) and (overlap := group.overlap) and overlap.choice:
         table.publish(overlap_from_tokens=overlap.choice.from_tokens)
-        if overlap.choice.algorithm and overlap.choice.algorithm.count_wrong:
-            table.publish(int8_wire=True)
     if current_platform.is_cuda():
         pcie_link.watch(table, f"GPU-{torch.cuda.get_device_properties().uuid}")

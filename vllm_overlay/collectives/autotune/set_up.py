@@ -96,7 +96,7 @@ def build_communicator(options: Options, set_up: SetUp) -> HostCommunicator:
 
 
 def _report_int8(host: HostCommunicator, options: Options) -> None:
-    if any(each.count_wrong for each in host.tables[ALL_REDUCE.name].algorithms):
+    if host.tables[ALL_REDUCE.name].is_lossy:
         logger.info("The int8 wire is on: large all-reduces are rounded to 8 bits, which changes results.")
         return
     why = "it was no faster here, or failed its self-test"

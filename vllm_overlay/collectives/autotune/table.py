@@ -25,6 +25,10 @@ class Table:
     algorithms: tuple[Algorithm, ...]
     """algorithms[i] takes sizes up to limits[i], and the last takes the rest."""
 
+    @property
+    def is_lossy(self) -> bool:
+        return any(each.count_wrong for each in self.algorithms)
+
     def choose(self, size: int) -> Algorithm:
         return self.algorithms[bisect_left(self.limits, size)]
 
