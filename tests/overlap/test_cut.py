@@ -79,6 +79,7 @@ def test_scales_in_whole_tiles_may_stay_within_a_piece_but_not_leave_it(scales):
         (lambda x, _: torch.cat([x[:1], x[:-1]]), "getitem sums over the tokens"),
         (lambda x, _: x[::4], "getitem mixes tokens"),
         (lambda x, _: x[: x.shape[0] // 4 * 4], "getitem mixes tokens"),
+        (lambda x, _: torch.nn.functional.pad(x, (0, 0, (len(x) + 7) // 8 * 8 - len(x), 0)), "pad mixes"),
         (lambda x, _: x @ x.T, "matmul mixes tokens"),
         (lambda x, positions: x[positions], "getitem mixes tokens"),
         (lambda x, _: x + torch.arange(x.shape[0])[:, None], "arange depends on a token's place"),

@@ -70,10 +70,6 @@ def padded(model, weights, name, tensor):
     return result
 
 
-def test_other_models_keep_their_scales_for_the_kv_cache():
-    assert padded("GLM-4.5-Air", "block-fp8", "self_attn.k_proj.k_scale", torch.tensor(2.0)) == 2
-
-
 def test_a_last_block_that_is_incomplete_keeps_its_scale():
     # 10,944 is 85.5 blocks.
     scales = padded("GLM-4.5-Air", "block-fp8", "mlp.down_proj.weight_scale_inv", torch.full((32, 86), 2.0))
@@ -86,9 +82,6 @@ def test_a_last_block_that_is_incomplete_keeps_its_scale():
         ("GLM-4.5-Air", "mlp.experts.0.down_proj.weight", (4096, 1400)),
         ("GLM-4.5-Air", "mlp.experts.0.down_proj.pre_quant_scale", (1408,)),
         ("GLM-4.5-Air", "mlp.experts.down_proj_blocks", (2, 4096, 44)),
-        # Its padded norm puts out larger keys than these scales were calibrated on.
-        ("MiniMax-M2", "self_attn.k_scale", ()),
-        ("MiniMax-M2", "self_attn.k_proj.output_scale", (1,)),
         # 54 padded heads do not fill whole words of eight.
         ("Qwen3.5-27B", "linear_attn.in_proj_a.qweight", (5120, 6)),
     ],

@@ -68,6 +68,9 @@ def _obstacle(node: fx.Node) -> str | None:
     read = _tensors([_value(each) for each in node.all_input_nodes])
     written = read[:1] if name == "setitem" else _tensors(_value(node))
     takes_tokens = any(map(_token_sizes, read))
+    # A quantiser's scales may fill whole tiles. Plain torch that pads the tokens to those could shift them.
+    tiled = any(_is_rounded_up(size) for tensor in read for size in _token_sizes(tensor))
+    may_round = tiled or bool(operator) or not takes_tokens
     for tensor in written:
         sizes = _token_sizes(tensor)
         if takes_tokens and not sizes:
@@ -76,7 +79,7 @@ def _obstacle(node: fx.Node) -> str | None:
             return f"{name} depends on a token's place in the step"
         if (
             len(sizes) > 1
-            or not all(_is_multiple(size) for size in sizes)
+            or not all(_is_multiple(size) or (may_round and _is_rounded_up(size)) for size in sizes)
             or (sizes and name in _ACROSS_TOKENS)
         ):
             return f"{name} mixes tokens"
@@ -137,11 +140,15 @@ def _is_one(size: Any) -> bool:
 
 
 def _is_multiple(size: Any) -> bool:
-    """Whether it is a multiple of the tokens, which may be rounded up to whole tiles, as FP4's scales are."""
     factor, rest = size.node.expr.as_coeff_Mul()
-    if isinstance(rest, FloorDiv) and factor % rest.divisor == 0:
-        rest = rest.base - rest.divisor + 1
     return bool(factor.is_Integer and rest.is_Symbol)
+
+
+def _is_rounded_up(size: Any) -> bool:
+    """Whether it is a multiple of the tokens after they have been rounded up to whole tiles."""
+    factor, tiles = size.node.expr.as_coeff_Mul()
+    whole = isinstance(tiles, FloorDiv) and factor % tiles.divisor == 0
+    return bool(whole and (tiles.base - tiles.divisor + 1).is_Symbol)
 
 
 def _name(node: fx.Node) -> str:
