@@ -202,6 +202,19 @@ def test_a_tensor_that_cannot_be_padded_is_refused_before_the_load(without_gpu, 
     without_gpu(configure, folder, 3, {"load_format": "dummy"})
 
 
+@pytest.mark.parametrize("scale", ["k_scale", "k_proj.output_scale"])
+def test_minimaxs_scales_for_keys_are_refused_only_where_the_cache_would_use_them(
+    without_gpu, tmp_path, scale
+):
+    minimax, glm = (saved(tmp_path / name, config(name, "block-fp8")) for name in ("MiniMax-M2", "GLM-4.6"))
+    for folder in (minimax, glm):
+        save_file({f"model.layers.0.self_attn.{scale}": torch.tensor(1.0)}, folder / "model.safetensors")
+    with pytest.raises(CannotPad, match=f"{scale}.*Leave out --kv-cache-dtype"):
+        without_gpu(configure, minimax, 6, {"kv_cache_dtype": "fp8"})
+    for folder, ranks, cache in ((minimax, 6, "auto"), (minimax, 8, "fp8"), (glm, 6, "fp8")):
+        without_gpu(configure, folder, ranks, {"kv_cache_dtype": cache})
+
+
 def error_with_padding_off(folder):
     os.environ["VLLM_OVERLAY_PADDING"] = "off"
     with pytest.raises(ValueError) as caught:

@@ -15,6 +15,7 @@ from vllm.config import ModelConfig, SpeculativeConfig, VllmConfig, get_current_
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.v1.kv_cache_interface import is_quantized_kv_cache, kv_cache_uses_per_token_head_scales
 
 from vllm_overlay.settings import read_settings
 from vllm_overlay.sharding import tensors
@@ -51,7 +52,10 @@ def pad_model(arguments: Any, model: ModelConfig) -> None:
         recipe = Recipe.of(config, family, outcome)
         if model.quantization and arguments.load_format != "dummy":
             # The config does not say which tensors there are. One that cannot be padded raises here.
-            list(tensors.padded_weights(_kinds_of_tensor(model.model, model.revision), recipe))
+            kinds = dict(tensors.padded_weights(_kinds_of_tensor(model.model, model.revision), recipe))
+            cache = arguments.kv_cache_dtype
+            if is_quantized_kv_cache(cache) and not kv_cache_uses_per_token_head_scales(cache):
+                tensors.check_key_scales(kinds, recipe)
         _grow(model, family, recipe)
         if outcome.whole_tower and model.multimodal_config:
             model.multimodal_config.mm_encoder_tp_mode = "data"

@@ -82,10 +82,7 @@ def padded_weights(weights: Iterable[tuple[str, Tensor]], recipe: Recipe) -> Ite
     """The checkpoint as the padded model would have it."""
     # The experts' rules, which most tensors need, are tried first.
     patterns = [(re.compile(rf"\.{rule.module}(?:\.(\w+))?$"), rule) for rule in reversed(rules(recipe))]
-    enlarges_keys = recipe.norms_across_heads and recipe.grows("heads")
     for name, tensor in weights:
-        if enlarges_keys and name.endswith(_KEY_SCALES):
-            raise _unknown(name, tensor)
         for pattern, rule in patterns:
             if match := pattern.search(name):
                 yield name, _padded(name, match[1] or "", tensor, rule, recipe.groups)
@@ -95,6 +92,16 @@ def padded_weights(weights: Iterable[tuple[str, Tensor]], recipe: Recipe) -> Ite
             if ".experts." in name and recipe.grows("expert_width") and tensor.numel() > 1:
                 raise _unknown(name, tensor)
             yield name, tensor
+
+
+def check_key_scales(names: Iterable[str], recipe: Recipe) -> None:
+    """Refuses a checkpoint's scales for a quantised KV cache where a padded norm puts out larger keys."""
+    scale = next((name for name in names if name.endswith(_KEY_SCALES)), None)
+    if scale and recipe.norms_across_heads and recipe.grows("heads"):
+        raise CannotPad(
+            f"Padding makes this model's keys larger than the checkpoint's {scale} allows for. Leave out "
+            "--kv-cache-dtype, or take a --tensor-parallel-size that divides the model."
+        )
 
 
 def _padded(name: str, kind: str, tensor: Tensor, rule: Rule, groups: tuple[int, ...]) -> Tensor:
