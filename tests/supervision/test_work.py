@@ -80,7 +80,7 @@ time.sleep(600)
 WORK = {
     "computes with the GIL held": (False, "", "spin(ctypes.PyDLL)"),
     "computes in native code": (False, "", "spin()"),
-    "computes in Python beside a GPU": (True, "", "for _ in itertools.count(): pass"),
+    "computes in Python beside a GPU": (True, "", "compute()"),
     "allocates with the GIL held beside a GPU": (True, "", "allocate()"),
     "reads slowly": (True, "", "copy_a_file()"),
     "waits to open a file": (True, "os.mkfifo('slow')", "open('slow')"),

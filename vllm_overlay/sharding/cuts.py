@@ -10,7 +10,7 @@ from vllm_overlay.sharding.formats import Format
 from vllm_overlay.sharding.layout import Layout
 from vllm_overlay.utils.sizes import cdiv
 
-VOCABULARY_STEP = 64
+_VOCABULARY_STEP = 64
 """vLLM rounds every vocabulary up to a multiple of this."""
 _PLAIN_STEP = 32
 """Keeps an unquantised shard's rows aligned for every GEMM and MoE kernel."""
@@ -22,6 +22,12 @@ _FP8_CAPABILITY = (8, 9)
 
 def round_up(amount: int, step: int) -> int:
     return cdiv(amount, step) * step
+
+
+def padded_vocabulary(vocabulary: int, ranks: int) -> int:
+    """The head's rows: as vLLM rounds them up, or more where the ranks do not divide those."""
+    rows = round_up(vocabulary, _VOCABULARY_STEP)
+    return round_up(vocabulary, _VOCABULARY_STEP * ranks) if rows % ranks else rows
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,7 @@ class Cuts:
             "mlp_width": self._cuts_groups(model.mlp_width, model.mlp_layers, "mlp.down_proj"),
             "expert_width": self.cuts_experts(self._stock_expert_step()),
             "shared_expert_width": self._cuts_groups(model.shared_expert_width, model.expert_layers, shared),
-            "vocabulary": round_up(model.vocabulary, VOCABULARY_STEP) % ranks,
+            "vocabulary": round_up(model.vocabulary, _VOCABULARY_STEP) % ranks,
             "tower": not self.layout.whole_tower and any(size % ranks for size in model.tower_cuts),
             "draft": self.layout.own_drafts and self.family.drafts and model.hidden % ranks,
         }

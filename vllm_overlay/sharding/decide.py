@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from vllm_overlay.sharding.cuts import VOCABULARY_STEP, Cuts, round_up
+from vllm_overlay.sharding.cuts import Cuts, padded_vocabulary
 from vllm_overlay.sharding.dimensions import Dimensions, count, read_dimensions, section, text_section
 from vllm_overlay.sharding.families import FAMILIES, family_of
 from vllm_overlay.sharding.formats import read_format
@@ -56,7 +56,7 @@ def _padding(cuts: Cuts, misfits: list[str]) -> Padding:
     if cuts.cuts_experts(cuts.format.group):
         sizes["expert_width"] = cuts.width(model.expert_width, routed=True)
     if "vocabulary" in misfits:
-        sizes["vocabulary"] = round_up(model.vocabulary, VOCABULARY_STEP * ranks)
+        sizes["vocabulary"] = padded_vocabulary(model.vocabulary, ranks)
     padded = replace(model, **sizes)
 
     whole_draft_input = cuts.layout.own_drafts and cuts.width(model.hidden) != model.hidden

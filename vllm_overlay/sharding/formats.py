@@ -129,6 +129,7 @@ def _compressed_tensors(base: Format, given: Mapping[str, Any]) -> Format:
     listed = section(given, "config_groups")
     schemes = [section(listed, name) for name in listed]
     weights = [section(scheme, "weights") for scheme in schemes]
+    packed = [scheme for scheme in schemes if _is_packed(scheme)]
     cache = section(given, "kv_cache_scheme")
     known = (
         given.get("format") in _TENSOR_FORMATS
@@ -145,7 +146,7 @@ def _compressed_tensors(base: Format, given: Mapping[str, Any]) -> Format:
         bits=min((count(each, "num_bits") for each in weights), default=16),
         groups=tuple(sorted(groups | blocks)),
         blocks=bool(blocks),
-        row_scales=any(map(_is_packed_by_row, schemes)),
+        row_scales=any(section(each, "weights").get("strategy") == "channel" for each in packed),
         unknown="" if known and schemes else "compressed-tensors weights of that scheme",
         quantises_vocabulary=head or any(re.search("lm_head|[eE]mbed", target) for target in targets),
         scales_cache=bool(cache),
@@ -155,20 +156,19 @@ def _compressed_tensors(base: Format, given: Mapping[str, Any]) -> Format:
 
 def _is_known_scheme(scheme: Mapping[str, Any]) -> bool:
     """Whether it is W4A16, W8A16 or W8A8, with its columns in their own order."""
-    weights, inputs = section(scheme, "weights"), section(scheme, "input_activations")
+    weights = section(scheme, "weights")
     strategy = weights.get("strategy")
     if weights.get("actorder") in (True, "group", "dynamic"):
         return False
-    if weights.get("type") == "int" and not inputs:
+    if _is_packed(scheme):
         return weights.get("num_bits") in (4, 8) and strategy in ("group", "channel")
     in_blocks = strategy == "block" and _square(weights.get("block_structure")) > 0
     return weights.get("num_bits") == 8 and (strategy in ("tensor", "channel") or in_blocks)
 
 
-def _is_packed_by_row(scheme: Mapping[str, Any]) -> bool:
-    weights = section(scheme, "weights")
-    packed = weights.get("type") == "int" and not section(scheme, "input_activations")
-    return packed and weights.get("strategy") == "channel"
+def _is_packed(scheme: Mapping[str, Any]) -> bool:
+    """Whether it has integer weights and plain activations, as W4A16 and W8A16 do."""
+    return section(scheme, "weights").get("type") == "int" and not section(scheme, "input_activations")
 
 
 _READERS = {

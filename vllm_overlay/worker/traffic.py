@@ -13,7 +13,7 @@ from vllm_overlay.collectives.algorithms.algorithm import LARGE_BYTES
 from vllm_overlay.collectives.ops.collective import Shapes
 from vllm_overlay.collectives.ops.registry import COLLECTIVES
 from vllm_overlay.collectives.runtime.launcher import FORMATS
-from vllm_overlay.sharding.cuts import VOCABULARY_STEP, round_up
+from vllm_overlay.sharding.cuts import padded_vocabulary
 from vllm_overlay.utils.sizes import cdiv
 
 _REQUESTS = (1, 2, 4, 8, 16, 32, 64)
@@ -71,7 +71,7 @@ def decode_sizes(kind: str, config: VllmConfig | None, ranks: int) -> dict[str, 
                 tokens = ranks * cdiv(tokens, ranks // parallel.data_parallel_size)
             rows.add(tokens * _width(kind, model, parallel) * model.dtype.itemsize)
             if kind == "tp":
-                logits.add(tokens * _padded_vocabulary(model, ranks) * model.dtype.itemsize)
+                logits.add(tokens * padded_vocabulary(model.get_vocab_size(), ranks) * model.dtype.itemsize)
     sizes = {each.name: rows for each in COLLECTIVES}
     # Larger ones would spend the time that the sizes of prefill need, and are decided with those.
     sizes["all_gather"] = rows | {size for size in logits if size < LARGE_BYTES}
@@ -114,12 +114,6 @@ def _width(kind: str, model: Any, parallel: Any) -> int:
         return int(model.get_hidden_size())
     heads = model.get_num_attention_heads(parallel) * parallel.decode_context_parallel_size
     return int(heads * model.get_head_size())
-
-
-def _padded_vocabulary(model: Any, ranks: int) -> int:
-    """The logits of a token, as vLLM rounds them up, or as we do where the ranks do not divide that."""
-    size = round_up(model.get_vocab_size(), VOCABULARY_STEP)
-    return round_up(size, VOCABULARY_STEP * ranks) if size % ranks else size
 
 
 def _draft_model(kind: str, config: VllmConfig) -> Any:
