@@ -130,7 +130,7 @@ def start(rank, folder, case, gain=True):
             result = model(**{"input_ids": None, "positions": positions} | given)
         return result.tensors if case == "stage" else result
 
-    whole = {tokens: step(tokens) for tokens in (37, 15)}
+    whole = {tokens: step(tokens) for tokens in (37, 11)}
     startup.begin_serving(SimpleNamespace(get_model=lambda: torch.nn.Sequential(model)))
     return step, whole, events
 

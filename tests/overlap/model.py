@@ -74,7 +74,7 @@ def _model_class():
 
 
 def shrink_calibration(rank, config, gain=True):
-    """With `gain`, halves are timed as faster from 16 tokens."""
+    """With `gain`, halves are timed as faster from 16 tokens and as slower at 8."""
     time_calls, config.scheduler_config.max_num_batched_tokens = calibration.time_calls, MAX_TOKENS
     calibration.FEWEST_TOKENS, calibration._REPLAYS, steps._TOKEN_ALIGNMENT = 8, 1, 4
     rank.overlay.overlap._shapes = Shapes(WIDTH)
@@ -121,7 +121,7 @@ def start(rank, backend, gain=True, context=MAX_TOKENS):
         ):
             return model(hidden)
 
-    whole = {tokens: step(tokens, 3) for tokens in (context, 37, 15)}
+    whole = {tokens: step(tokens, 3) for tokens in (context, 37, 11)}
     workspace.locked, config.scheduler_config.max_num_seqs = True, 1
     with (
         ir.enable_torch_wrap(True),

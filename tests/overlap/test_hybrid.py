@@ -24,7 +24,7 @@ def imported(on_ranks):
 def test_halves_give_the_whole_steps_values_and_attention_sees_all_of_it(on_ranks, tmp_path, case):
     (log, seen), (_, others) = on_ranks(hybrid.same_in_halves, scene(tmp_path), tmp_path, case)
     assert log == [ON]
-    assert seen == others == {37: ([37] * 4, " ".join(ORDERS[case])), 15: ([15] * 4, "")}
+    assert seen == others == {37: ([37] * 4, " ".join(ORDERS[case])), 11: ([11] * 4, "")}
 
 
 @pytest.mark.parametrize("gain", [True, False])

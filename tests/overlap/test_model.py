@@ -10,9 +10,9 @@ from tests.worker.ranks import Scene
 from vllm_overlay.bench.ranks import RankFailed
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm
 from vllm_overlay.collectives.autotune.table import Table
-from vllm_overlay.overlap.calibration import worth_trying
+from vllm_overlay.overlap.calibration import break_even, worth_trying
 
-ON = "vllm-overlay overlap: on from 16 tokens; a layer ran 1.25 times as fast"
+ON = "vllm-overlay overlap: on from 12 tokens; a layer ran 1.25 times as fast"
 A_PIECE = "sent sent awaited sent awaited sent awaited awaited"
 """Each half's collective is under way before the other half waits for its own."""
 
@@ -25,7 +25,7 @@ def scene(cache, **variables):
 def test_halves_give_the_whole_steps_values_at_the_first_start_and_the_second(on_ranks, tmp_path):
     for cached in (False, True):
         first, other = on_ranks(model.same_in_halves, scene(tmp_path), "inductor")
-        orders = {64: " ".join([A_PIECE] * 3), 37: " ".join([A_PIECE] * 3), 15: ""}
+        orders = {64: " ".join([A_PIECE] * 3), 37: " ".join([A_PIECE] * 3), 11: ""}
         assert first == ([ON], cached, orders) and other == ([], cached, orders)
 
 
@@ -58,7 +58,7 @@ def test_it_stays_off_on_all_ranks_where_one_has_no_room(on_ranks, tmp_path):
 
 def test_it_is_tried_on_no_more_tokens_than_the_requests_can_hold(on_ranks, tmp_path):
     (log, _, orders), _ = on_ranks(model.same_in_halves, scene(tmp_path), "eager", True, 40)
-    assert log == [ON.replace("16", "20")] and orders[40]
+    assert log == [ON.replace("12", "15")] and orders[40]
 
 
 @pytest.mark.parametrize(
@@ -95,6 +95,19 @@ def test_a_failure_that_leaves_a_collective_waiting_stops_the_start(on_ranks, tm
     ):
         impatient = scene(tmp_path, VLLM_OVERLAY_HANG_TIMEOUT="6")
         on_ranks(model.with_a_fault_at_start_up, impatient, failing, True, stuck)
+
+
+@pytest.mark.parametrize(
+    ("savings", "tokens"),
+    [
+        ({4096: 900, 2048: -300}, 2560),
+        ({4096: 900, 2048: 100, 1024: -700}, 1920),
+        ({4096: 0, 2048: -300}, 4096),
+        ({512: 90, 256: 10}, 256),
+    ],
+)
+def test_it_pays_from_between_the_timed_sizes_and_never_below_them(savings, tokens):
+    assert break_even(savings) == tokens
 
 
 def test_halves_take_a_lossy_wire_only_if_the_table_does():

@@ -1,8 +1,8 @@
 """Finds from how many tokens overlap pays, and with which algorithm, by running one real piece."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -91,7 +91,7 @@ def calibrate(
     compared, half_bytes = counts[1], most // 2 * ALL_REDUCE.token_bytes(shapes)
     large = worth_trying(host.algorithms[ALL_REDUCE.name], host.tables[ALL_REDUCE.name])
     candidates: list[Algorithm | None] = [None, *(large if half_bytes >= LARGE_BYTES else ())]
-    choice = None
+    choice, savings = None, {}
     with set_up.step("time a piece of the model"):
         for tokens in counts:
             _rehearse(host, trial, tokens)
@@ -100,7 +100,8 @@ def calibrate(
             calls |= {each: partial(trial.in_halves, arguments, each) for each in candidates}
             times = time_calls(set_up, calls, 1, _REPLAYS, eager=True)
             candidates = [best := min(candidates, key=times.__getitem__)]
-            if times[best] * _MARGIN > times["whole"]:
+            savings[tokens] = times["whole"] - times[best] * _MARGIN
+            if savings[tokens] < 0:
                 break
             choice = Choice(tokens, best, choice.speed_up if choice else times["whole"] / times[best])
     if choice is None:
@@ -115,7 +116,18 @@ def calibrate(
         odd = max(map(_count_odd_rows, expected, found), default=0)
     if (odd := max(set_up.gather(odd))) > _ODD_ROWS * compared:
         return f"{odd} of {compared} tokens got other values in halves"
-    return choice
+    return replace(choice, from_tokens=break_even(savings))
+
+
+def break_even(savings: Mapping[int, float]) -> int:
+    """From how many tokens halves save time, by a line from the last size that saved to one that did not.
+
+    Most steps of a long prompt are a little short of a timed size, as other requests take some tokens.
+    """
+    paid = min(tokens for tokens, saved in savings.items() if saved >= 0)
+    if (lost := min(savings)) == paid:
+        return paid
+    return paid - int((paid - lost) * savings[paid] / (savings[paid] - savings[lost]))
 
 
 def worth_trying(algorithms: Sequence[Algorithm], table: Table) -> list[Algorithm]:
