@@ -7,8 +7,9 @@ import pytest
 
 from tests.bench.scripted import ScriptedServers
 from tests.support.packaging import CHECKOUT
-from vllm_overlay.bench import all_reduce
-from vllm_overlay.bench.dummy_servers import DummyServers
+from vllm_overlay.bench import all_reduce, earlier_report, serving_report
+from vllm_overlay.bench.dummy_servers import DummyServers, Room
+from vllm_overlay.bench.trial import Selection
 from vllm_overlay.cli.main import main
 
 EARLIER = json.loads((CHECKOUT / "benchmarks/results/serve.json").read_text(encoding="utf-8"))
@@ -44,10 +45,17 @@ def test_other_workloads_are_kept_and_one_that_is_timed_again_is_replaced_whole(
 
     stale = copy.deepcopy(once)
     stale["first_token"].append(once["first_token"][-1] | {"prompt_tokens": 7})
-    stale["failures"].append({"server": "moe-2-overlay", "why": "It died."})
+    stale["failures"].append({"server": "moe-2-tuned", "why": "It died."})
     twice = json.loads(extend(json.dumps(stale).encode())[1].out)
     assert [len(twice[key]) for key in ROWS] == [len(once[key]) for key in ROWS]
     assert twice["failures"] == EARLIER["failures"]
+
+
+def test_a_workload_that_is_timed_again_without_decoding_keeps_no_earlier_rate():
+    servers = DummyServers(Selection(["moe"], layers=4, requests=()), Room(1, 1 << 40, 1 << 40))
+    report = earlier_report.extended(EARLIER, serving_report.report(servers), servers.trials)
+    assert EARLIER["rows"] and report["rows"] == [] and report["layers"] == 4
+    assert report["eager_rows"] == EARLIER["eager_rows"]
 
 
 @pytest.mark.parametrize(

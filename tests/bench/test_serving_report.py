@@ -46,6 +46,13 @@ def test_a_first_token_row_for_each_wire_has_stocks_best(report):
     ]
 
 
+def test_stock_has_no_best_unless_it_was_timed_as_it_comes():
+    servers = DummyServers(Selection(["dense"], ["tuned"], prompts=[500]), Room(1, math.inf, math.inf))
+    servers.trials[0].first_token, servers.trials[0].finished = {500: 1.0}, True
+    [row] = serving_report.report(servers)["first_token"]
+    assert (row["tuned_s"], row["best_stock_s"]) == (1.0, None)
+
+
 def test_decode_rows_count_drafts_and_the_requests_of_all_replicas(report):
     rows = {(row["workload"], row["requests"], row["draft_tokens"]) for row in report["decode"]}
     assert {

@@ -9,11 +9,9 @@ from vllm_overlay.bench.trial import Trial
 from vllm_overlay.errors import OverlayError
 
 Report = dict[str, Any]
-_OF_A_CASE, _OF_THE_MOE, _OF_A_SERVER = (
-    ("first_token", "decode", "groups"),
-    ("rows", "eager_rows"),
-    ("left_out", "failures"),
-)
+_OF_A_CASE, _OF_A_SERVER = ("first_token", "decode", "groups"), ("left_out", "failures")
+_OF_THE_MOE = {"rows": False, "eager_rows": True}
+"""Whether each list's rows are of eager servers."""
 
 
 def read(path: Path, run: Report) -> Report:
@@ -36,12 +34,14 @@ def read(path: Path, run: Report) -> Report:
 
 def extended(earlier: Report, run: Report, trials: Sequence[Trial]) -> Report:
     """Gives `run`, and the earlier rows of what it did not time. No row mixes the figures of two runs."""
-    cases, servers = set(map(_case, run["groups"])), {trial.name for trial in trials}
+    cases, again = set(map(_case, run["groups"])), {trial.case.name: trial.case for trial in trials}
     kept = {key: [row for row in earlier[key] if _case(row) not in cases] for key in _OF_A_CASE}
-    for key in _OF_THE_MOE:
-        kept[key] = [row for row in earlier[key] if all(row["ranks"] != new["ranks"] for new in run[key])]
-    kept |= {key: [row for row in earlier[key] if row["server"] not in servers] for key in _OF_A_SERVER}
-    of_the_rows = earlier if earlier["rows"] and not run["rows"] else run
+    for key, eager in _OF_THE_MOE.items():
+        ranks = {case.ranks for case in again.values() if (case.workload, case.eager) == ("moe", eager)}
+        kept[key] = [row for row in earlier[key] if row["ranks"] not in ranks]
+    for key in _OF_A_SERVER:
+        kept[key] = [row for row in earlier[key] if row["server"].rpartition("-")[0] not in again]
+    of_the_rows = earlier if kept["rows"] and not run["rows"] else run
     return (
         run
         | {key: rows + run[key] for key, rows in kept.items()}

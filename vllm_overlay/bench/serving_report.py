@@ -26,11 +26,13 @@ class _Sides:
         return self.trials[side].decode.get(requests) if side in self.trials else None
 
     def best_stock(self, length: int) -> str | None:
-        """The fastest stock side. None if no variant was tried, or one that might have won has no figure."""
+        """The fastest stock side. None without plain stock and a variant, or if a side has failed."""
         tried = {name: self.trials[name] for name in ("stock", *_STOCK_VARIANTS) if name in self.trials}
         times = {name: each.first_token[length] for name, each in tried.items() if length in each.first_token}
         lost = any(name not in times and not trial.finished for name, trial in tried.items())
-        return None if lost or times.keys().isdisjoint(_STOCK_VARIANTS) else min(times, key=times.__getitem__)
+        if lost or "stock" not in times or times.keys().isdisjoint(_STOCK_VARIANTS):
+            return None
+        return min(times, key=times.__getitem__)
 
 
 def report(servers: Servers) -> Row:
