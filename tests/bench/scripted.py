@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 from vllm_overlay.bench.server import running
@@ -20,12 +21,14 @@ class ScriptedServers:
         return [self.trials] if together else [[trial] for trial in self.trials]
 
     @contextmanager
-    def start(self, wave, folder, progress):
+    def start(self, wave, folder, progress, keep_log):
         script = (sys.executable, Path(__file__).with_name("scripted_server.py"))
         with ExitStack() as stack:
             servers = {
                 trial.name: stack.enter_context(
-                    running((*script, self.faults[trial.side.name]), (), {}, False, len)
+                    running(
+                        (*script, self.faults[trial.side.name]), (), {}, False, partial(keep_log, trial.name)
+                    )
                 )
                 for trial in wave
             }

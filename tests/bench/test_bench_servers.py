@@ -6,13 +6,14 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.bench.scripted import ScriptedServers
 from tests.support.packaging import CHECKOUT
-from vllm_overlay.bench import ranks, server, serving, serving_report
+from vllm_overlay.bench import ranks, server, server_pool, serving, serving_report
 from vllm_overlay.machine.model import Gpu, Machine
 
 STOPPED_AT_STOCK = """
@@ -32,6 +33,34 @@ for _ in "before", "after":
     print(max(kernel.dispatch(num_tokens=n, K=3072, E=8, num_sms=16).split_k for n in range(1, 4097)))
     worker.narrow_router_clusters()
 """
+
+
+AT_THE_GATES = """
+import os, pathlib, sys, time
+gates = pathlib.Path(os.environ["POOL_GATES"])
+for gate in "join", "load", "calibrate", "serve":
+    print("before", gate)
+    if gate == sys.argv[1]:
+        time.sleep(600)
+    (gates / f"{gate}.1").touch()
+    while not (gates / gate).exists():
+        time.sleep(0.01)
+time.sleep(600)
+"""
+
+
+@pytest.fixture
+def pool(tmp_path, monkeypatch):
+    """Starts a server for each name, which hangs before the gate of that name, if there is one."""
+    monkeypatch.setattr(server_pool, "VLLM", (sys.executable, "-c", AT_THE_GATES))
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
+    monkeypatch.setattr("torch.cuda._get_nvml_device_index", int)
+
+    def start(names, logs, progress=print):
+        members = {name: server_pool.Member(Path(name), 1) for name in names}
+        return server_pool.start(members, tmp_path, logs.__setitem__, "", progress, 3, calibrate_alone=True)
+
+    return start
 
 
 def report_of(faults, timeout=60, logs=None):
@@ -71,6 +100,24 @@ def test_stocks_best_is_unknown_when_a_server_that_might_have_won_never_starts()
     assert measured(report["first_token"][0]) == {"stock_s", "tuned_s"}
     [failure] = report["failures"]
     assert failure["server"] == "moe-2-dbo" and "not ready within 4 s" in failure["why"]
+
+
+@pytest.mark.parametrize("gate", ["join", "calibrate"])
+def test_a_server_that_hangs_before_a_gate_is_ended_and_the_others_go_on(pool, gate):
+    logs = {}
+    with pool([gate, "sound"], logs) as servers:
+        assert [each.process.poll() for each in servers.values()] == [-signal.SIGTERM, None]
+    assert (
+        serving._telling_lines(logs[gate])[0] == "TimeoutError: it was not ready within 3 s, and was ended."
+    )
+    assert logs["sound"].endswith("before serve\n")
+
+
+def test_logs_are_kept_when_it_is_stopped_at_a_gate(pool):
+    logs = {}
+    with pytest.raises(SystemExit), pool(["sound"], logs, progress=sys.exit):
+        pass
+    assert "before load" in logs["sound"]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])

@@ -53,8 +53,14 @@ def test_stocks_overlap_is_tried_under_tensor_parallelism_alone(flags, tried):
 
 
 @pytest.mark.parametrize(
-    ("more", "requests"), [({}, ()), ({"rejection_sample_method": "synthetic"}, (1, 32))]
+    ("flags", "requests"),
+    [
+        (["--speculative-config", json.dumps(DRAFTS)], ()),
+        (["--speculative-config", json.dumps(DRAFTS | {"rejection_sample_method": "synthetic"})], (1, 32)),
+        (["--speculative-config", '{"method": "mtp", "num-speculative-tokens": 3}'], ()),
+        (["--spec-method", "mtp", "--spec-tokens", "3"], ()),
+    ],
 )
-def test_the_limit_decodes_with_drafts_only_if_their_acceptance_is_fixed(more, requests):
-    limit = trials("-tp", "2", "--speculative-config", json.dumps(DRAFTS | more))["limit"]
+def test_the_limit_decodes_with_drafts_only_if_their_acceptance_is_fixed(flags, requests):
+    limit = trials("-tp", "2", *flags)["limit"]
     assert (limit.requests, limit.case.draft_tokens, bool(limit.left_out)) == (requests, 3, not requests)

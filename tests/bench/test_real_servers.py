@@ -31,6 +31,8 @@ def test_a_workload_on_the_cpu(tmp_path):
     assert first["overlay_s"] > 0 and first["limit_s"] > 0 and first["stock_s"] is None
     assert decode["overlay_tokens_per_s"] > 0 and decode["limit_tokens_per_s"] > 0
     assert group["overlay_step_ms"]["collectives"] > 0 == group["limit_step_ms"]["collectives"]
+    assert group["profiled_batch_requests"] == 2
+    assert group["overlay_batch_ms"]["collectives"] > 0 == group["limit_batch_ms"]["collectives"]
     assert "dense, 2 ranks: decode" in (tmp_path / "a.svg").read_text(encoding="utf-8")
 
 

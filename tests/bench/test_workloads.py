@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.support.packaging import CHECKOUT
-from vllm_overlay.bench import serving
+from vllm_overlay.bench import serving, workloads
 from vllm_overlay.bench.dummy_servers import DummyServers, Room
 from vllm_overlay.bench.trial import Selection
 from vllm_overlay.errors import OverlayError
@@ -118,6 +118,11 @@ def test_overlap_is_off_only_for_many_sharers_that_read_no_prompt(tmp_path, work
     servers = DummyServers(Selection([workload], ["overlay"]), H200)
     [trial] = servers.trials
     assert servers.member(trial, tmp_path).variables.get("VLLM_OVERLAY_OVERLAP") == overlap
+
+
+def test_context_parallelism_gets_one_size_of_graph():
+    [workload] = workloads.choose(Selection(["dense-dcp"], requests=[1, 32]), 1)
+    assert " --cudagraph-capture-sizes 32 --" in " ".join(workload.flags)
 
 
 def test_each_server_has_its_own_cache_and_only_ours_have_our_variables(tmp_path, monkeypatch):

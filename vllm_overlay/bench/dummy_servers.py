@@ -13,7 +13,7 @@ import torch
 
 from vllm_overlay.bench import profile, server_pool, sides, workloads
 from vllm_overlay.bench.all_reduce import choose_rank_counts
-from vllm_overlay.bench.server import START_SECONDS, Server
+from vllm_overlay.bench.server import START_SECONDS, KeepLog, Server
 from vllm_overlay.bench.trial import Selection, Trial, trials_of
 from vllm_overlay.machine.live import read_machine
 from vllm_overlay.machine.visible import visible_positions
@@ -94,11 +94,11 @@ class DummyServers:
 
     @contextmanager
     def start(
-        self, wave: Sequence[Trial], folder: Path, progress: Callable[[str], None]
+        self, wave: Sequence[Trial], folder: Path, progress: Callable[[str], None], keep_log: KeepLog
     ) -> Iterator[dict[str, Server]]:
         members = {trial.name: self.member(trial, folder) for trial in wave}
         with server_pool.start(
-            members, folder, lambda _: None, WORKER, progress, self.timeout, calibrate_alone=True
+            members, folder, keep_log, WORKER, progress, self.timeout, calibrate_alone=True
         ) as servers:
             yield servers
 
@@ -118,13 +118,18 @@ class DummyServers:
         )
 
     def inspect(self, trial: Trial, server: Server, folder: Path) -> Iterator[tuple[str, Any]]:
-        """Yields NCCL's transports, and the profiles of a decode step and of a prompt."""
+        """Yields NCCL's transports, and the profiles of decode steps and of a prompt."""
         if trial.side == sides.STOCK:
             yield "nccl_transports", server_pool.nccl_transports(folder, trial.name)
         if trial.requests and not trial.case.eager:
             kernels = profile.kernels_in_a_step(server, trial.case.tokens_a_step)
             yield f"{trial.side.name}_step_ms", profile.step_milliseconds(kernels)
             yield f"{trial.side.name}_kernels", profile.costliest(kernels)
+        if (requests := max(trial.decode, default=0)) > 1 and not trial.case.eager:
+            kernels = profile.kernels_in_a_step(server, trial.case.tokens_a_step, requests)
+            yield "profiled_batch_requests", requests
+            yield f"{trial.side.name}_batch_ms", profile.step_milliseconds(kernels)
+            yield f"{trial.side.name}_batch_kernels", profile.costliest(kernels)
         if tokens := max((each for each in trial.first_token if each <= _PROFILED_PROMPT), default=0):
             kernels = profile.kernels_in_a_request(server, tokens, 1)
             yield "profiled_prompt_tokens", tokens

@@ -4,13 +4,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from vllm_overlay.bench import sides
-from vllm_overlay.bench.server import Server, running
+from vllm_overlay.bench.server import KeepLog, Server, running
 from vllm_overlay.bench.trial import REQUESTS, Case, Selection, Trial, trials_of
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.preflight.arguments import ServeArguments, parse_arguments, read_flags
@@ -35,7 +36,7 @@ class OwnServers:
         environ: Mapping[str, str],
     ) -> None:
         self._command, self._environ = command, environ
-        config, drafts = _text_config(arguments), json_object(arguments.speculative_config) or {}
+        config, drafts = _text_config(arguments), _drafts(arguments)
         self.model, self.dtype = arguments.model, arguments.dtype or "auto"
         case = Case(
             "model",
@@ -62,14 +63,15 @@ class OwnServers:
 
     @contextmanager
     def start(
-        self, wave: Sequence[Trial], folder: Path, progress: Callable[[str], None]
+        self, wave: Sequence[Trial], folder: Path, progress: Callable[[str], None], keep_log: KeepLog
     ) -> Iterator[dict[str, Server]]:
         [trial] = wave
         environ = {**self._environ, **trial.side.variables, "VLLM_API_KEY": None}
         if trial.side.name == sides.LIMIT.name:
             # Its graphs lack stock's fused all-reduces, and would be cached under stock's key.
             environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
-        with running(self._command, trial.side.flags, environ, trial.side.stock, lambda _: None) as server:
+        keep = partial(keep_log, trial.name)
+        with running(self._command, trial.side.flags, environ, trial.side.stock, keep) as server:
             yield {trial.name: server}
 
     def inspect(self, trial: Trial, server: Server, folder: Path) -> Iterator[tuple[str, Any]]:
@@ -109,6 +111,17 @@ def checked_arguments(words: Sequence[str]) -> ServeArguments:
 
 def _is_plain_tensor_parallel(arguments: ServeArguments) -> bool:
     return arguments.world == arguments.tensor_parallel_size and not arguments.enable_expert_parallel
+
+
+def _drafts(arguments: ServeArguments) -> dict[str, Any]:
+    """The speculative config, as vLLM puts it together."""
+    config = json_object(arguments.speculative_config) or {}
+    flags = {
+        "method": arguments.spec_method,
+        "model": arguments.spec_model,
+        "num_speculative_tokens": arguments.spec_tokens,
+    }
+    return {key.replace("-", "_"): value for key, value in (*config.items(), *flags.items()) if value}
 
 
 def _text_config(arguments: ServeArguments) -> dict[str, Any]:

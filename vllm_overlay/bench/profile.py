@@ -16,17 +16,17 @@ _COMMUNICATING = ("nccl", *(kernel.name for kernel in KERNELS))
 _NAME_LENGTH = 60
 
 
-def kernels_in_a_request(server: Server, prompt_tokens: int, tokens: int) -> Kernels:
-    """Profiles one request. The server is slower ever after."""
+def kernels_in_a_request(server: Server, prompt_tokens: int, tokens: int, copies: int = 1) -> Kernels:
+    """Profiles one request, or its copies at once. The server is slower ever after."""
     _call(server, "start_trace")
-    server.complete([8] * prompt_tokens, tokens)
+    server.complete([[8] * prompt_tokens] * copies, tokens)
     kernels: Kernels = _call(server, "stop_trace")["results"][0]
     return kernels
 
 
-def kernels_in_a_step(server: Server, tokens_a_step: int = 1) -> Kernels:
-    """Profiles a decode step of one request."""
-    kernels = kernels_in_a_request(server, 1, 1 + (_STEPS - 1) * tokens_a_step)
+def kernels_in_a_step(server: Server, tokens_a_step: int = 1, requests: int = 1) -> Kernels:
+    """Profiles a decode step. Requests that arrive a step apart make it seem a little longer."""
+    kernels = kernels_in_a_request(server, 1, 1 + (_STEPS - 1) * tokens_a_step, requests)
     return {name: (calls / _STEPS, time / _STEPS) for name, (calls, time) in kernels.items()}
 
 

@@ -28,6 +28,9 @@ _claims: list[socket.socket] = []
 _ALWAYS = {"VLLM_NO_USAGE_STATS": "1", "PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": None}
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
+KeepLog = Callable[[str, str], object]
+"""Takes a server's name and its log, once it has ended."""
+
 
 class ServerFailed(OverlayError):
     exit_status = 1

@@ -5,13 +5,14 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from vllm_overlay.bench import nccl
 from vllm_overlay.bench.ranks import gpu_share, mps
-from vllm_overlay.bench.server import START_SECONDS, VLLM, Server, running
+from vllm_overlay.bench.server import START_SECONDS, VLLM, KeepLog, Server, running
 
 WORKER = "vllm_overlay.bench.worker.Worker"
 _TURN_SECONDS = 90
@@ -64,7 +65,7 @@ class Member:
 def start(
     members: Mapping[str, Member],
     folder: Path,
-    keep_log: Callable[[str], object],
+    keep_log: KeepLog,
     worker: str = WORKER,
     progress: Callable[[str], object] = lambda _: None,
     timeout: float = START_SECONDS,
@@ -76,7 +77,8 @@ def start(
     """
     with ExitStack() as stack:
         servers = {
-            name: _launch(stack, member, folder / name, keep_log, worker) for name, member in members.items()
+            name: _launch(stack, member, folder / name, partial(keep_log, name), worker)
+            for name, member in members.items()
         }
 
         @stack.callback
@@ -84,13 +86,18 @@ def start(
             for server in servers.values():
                 server.process.terminate()
 
-        def await_gate(names: Iterable[str], gate: str, seconds: float) -> None:
-            deadline = time.monotonic() + seconds
+        def await_gate(names: Iterable[str], gate: str, seconds: float) -> list[str]:
+            """Gives the servers that live, and have not come in time."""
+            deadline, late = time.monotonic() + seconds, []
             for name in names:
                 while len(list((folder / name).glob(f"{gate}.*"))) < members[name].world:
-                    if servers[name].process.poll() is not None or time.monotonic() > deadline:
+                    if servers[name].process.poll() is not None:
+                        break
+                    if time.monotonic() > deadline:
+                        late.append(name)
                         break
                     time.sleep(0.05)
+            return late
 
         def open_gate(names: Iterable[str], gate: str) -> None:
             for name in names:
@@ -98,7 +105,8 @@ def start(
 
         def in_turns(first: str, last: str) -> None:
             """Lets each of our servers go from one gate to the next alone, and then all the others."""
-            await_gate(members, first, timeout)
+            for name in await_gate(members, first, timeout):
+                _give_up(servers[name], timeout)
             timed = [[name] for name, member in members.items() if member.world > 1 and not member.stock]
             for turn in (*timed, list(members)):
                 open_gate(turn, first)
@@ -119,6 +127,13 @@ def flags_of(member: Member, worker: str) -> tuple[str, ...]:
 
 def nccl_transports(folder: Path, name: str) -> list[str]:
     return nccl.transports(str(folder / name / "nccl"))
+
+
+def _give_up(server: Server, timeout: float) -> None:
+    """Ends a server, so that the others wait for it only once, and says why in its log."""
+    server.end()
+    with server.log_path.open("a", encoding="utf-8") as log:
+        print(f"\nTimeoutError: it was not ready within {timeout:g} s, and was ended.", file=log)
 
 
 def _launch(

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from vllm_overlay.bench import sides, speed
-from vllm_overlay.bench.server import Refused, Server, ServerFailed
+from vllm_overlay.bench.server import KeepLog, Refused, Server, ServerFailed
 from vllm_overlay.bench.trial import Trial
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.patching import engine
@@ -41,7 +41,7 @@ class Servers(Protocol):
         """The trials whose servers run at the same time."""
 
     def start(
-        self, wave: Sequence[Trial], folder: Path, progress: Callable[[str], None]
+        self, wave: Sequence[Trial], folder: Path, progress: Callable[[str], None], keep_log: KeepLog
     ) -> AbstractContextManager[dict[str, Server]]:
         """Yields a server for each trial's name, which may still be loading."""
 
@@ -76,25 +76,25 @@ class Benchmark:
         # The servers end first, which ends any thread that still waits for one.
         with (
             ThreadPoolExecutor(len(wave)) as pool,
-            self.servers.start(wave, folder, self.progress) as started,
+            self.servers.start(wave, folder, self.progress, self._keep_log) as started,
         ):
             timeout = self.servers.timeout
             pairs = [(trial, replace(started[trial.name], timeout=timeout)) for trial in wave]
-            try:
-                warm_ups = [pool.submit(self._warm_up, trial, server) for trial, server in pairs]
-                wait(warm_ups, timeout)
-                for (trial, server), warm_up in zip(pairs, warm_ups, strict=True):
+            warm_ups = [pool.submit(self._warm_up, trial, server) for trial, server in pairs]
+            wait(warm_ups, timeout)
+            for (trial, server), warm_up in zip(pairs, warm_ups, strict=True):
+                with self._failing_alone(trial, server):
+                    if not warm_up.done():
+                        raise ServerFailed(f"It was not ready within {timeout:g} s. See --timeout.")
+                    warm_up.result()
+            for trial, server in pairs:
+                if not trial.failure and not trial.finished:
                     with self._failing_alone(trial, server):
-                        if not warm_up.done():
-                            raise ServerFailed(f"It was not ready within {timeout:g} s. See --timeout.")
-                        warm_up.result()
-                for trial, server in pairs:
-                    if not trial.failure and not trial.finished:
-                        with self._failing_alone(trial, server):
-                            self._time(trial, server, folder)
-            finally:
-                for trial, server in pairs if self.logs else ():
-                    Path(self.logs or "", f"{trial.name}.log").write_text(server.log, encoding="utf-8")
+                        self._time(trial, server, folder)
+
+    def _keep_log(self, name: str, log: str) -> None:
+        if self.logs:
+            (self.logs / f"{name}.log").write_text(log, encoding="utf-8")
 
     def _warm_up(self, trial: Trial, server: Server) -> None:
         while not server.is_healthy():

@@ -133,6 +133,8 @@ class Workload:
     def _graphs(self) -> list[int]:
         """The sizes of the steps that are timed. The profile's has one request."""
         sizes = {count * width for count in (1, *self.requests) for width in (1, 1 + self.draft_tokens)}
+        if self.context_parallel:
+            return [max(sizes)]  # With several sizes, vLLM's warm-up faults on Hopper.
         return sorted(sizes | {cdiv(size, 16) * 16 for size in self.prompts or () if size <= _LARGEST_GRAPH})
 
 

@@ -82,6 +82,7 @@ class ServeArguments:
     enable_batch_sharded_sampling: bool = False
     spec_method: str | None = None
     spec_model: str | None = None
+    spec_tokens: int | None = None
     enable_eplb: bool = False
     eplb_config: str | None = None
     """JSON, as are those below."""
