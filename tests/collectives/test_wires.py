@@ -9,6 +9,8 @@ from tests.support.models import CHAT_MODEL
 from tests.support.rigs import Rig
 from vllm_overlay.bench.ranks import RankFailed
 from vllm_overlay.collectives import reference
+from vllm_overlay.collectives.runtime.layout import inbox_bytes
+from vllm_overlay.plan.decide import MAX_RANKS
 
 HALVES = (torch.bfloat16, torch.float16)
 
@@ -76,6 +78,11 @@ def test_int8_costs_a_trained_model_little(real_gpus, model):
 def test_int8_races_only_when_asked(emulated_gpus, options, names, said):
     (found, log), _ = emulated_gpus.run(autotune.with_a_wire, 2, options)
     assert found == names and [said in line for line in log] == ([True] if said else [])
+
+
+def test_a_rank_takes_under_64_mib_of_the_hosts_memory_and_of_the_gpus(emulated_gpus):
+    (staging, landing), _ = emulated_gpus.run(wires.memory_for_large_tensors, 2)
+    assert max(staging, landing) + inbox_bytes(MAX_RANKS) <= 64 << 20
 
 
 def test_a_server_that_takes_int8_says_so_and_keeps_small_messages_exact(emulated_gpus):

@@ -18,7 +18,7 @@ from vllm_overlay.collectives import reference
 from vllm_overlay.collectives.algorithms import narrow_wire
 from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
 
-_TEXTS, _TOKENS = ("LICENSE", "csrc/mailbox.cuh"), 1024
+_TEXTS, TOKENS = ("LICENSE", "csrc/mailbox.cuh"), 1024
 
 
 def share_that_packs(numbers):
@@ -34,11 +34,13 @@ def _split(layer, ranks, all_reduce, inputs):
 
 
 @torch.no_grad()
-def measure(name, ranks, wires, device="cpu"):
+def measure(name, ranks, wires, device="cpu", dummy=False):
     """`wires` sum the ranks' parts. Returns each one's mean KL divergence, and the share that packs."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    texts = [tokenizer.encode((CHECKOUT / text).read_text(encoding="utf-8"))[:_TOKENS] for text in _TEXTS]
+    texts = [tokenizer.encode((CHECKOUT / text).read_text(encoding="utf-8"))[:TOKENS] for text in _TEXTS]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+    for weight in model.parameters() if dummy else ():  # As vLLM's --load-format dummy fills them.
+        weight.uniform_(-1e-3, 1e-3, generator=torch.Generator().manual_seed(1234))
 
     def log_probabilities():
         return model(torch.tensor(texts, device=device)).logits.float().log_softmax(-1)
@@ -74,4 +76,6 @@ def by_the_kernels(rank, name):
 if __name__ == "__main__":
     references = {"exact": reference.all_reduce, "int8": reference.all_reduce_in_int8}
     for model in sys.argv[2:]:
-        print(json.dumps({"model": model} | measure(model, int(sys.argv[1]), references)), flush=True)
+        found = measure(model, int(sys.argv[1]), references)
+        dummy = measure(model, int(sys.argv[1]), {"exact": reference.all_reduce}, dummy=True)
+        print(json.dumps({"model": model, **found, "packs_with_dummy_weights": dummy["packs"]}), flush=True)

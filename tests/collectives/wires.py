@@ -51,6 +51,12 @@ def _sum(rank, algorithm, parts):
     return room[:-64].cpu()
 
 
+def memory_for_large_tensors(rank):
+    """The bytes on the host and on the GPU, which all wires share."""
+    rank.mailboxes()
+    return rank.copy_engine.memory.part_bytes, rank.copy_engine._landing.nbytes
+
+
 def both_wires(rank, deadline=60):
     """Returns the results' bits. The packed wire must give the exact sum, and int8 its reference's."""
     mailboxes, results = rank.mailboxes(deadline=deadline), []

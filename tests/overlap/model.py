@@ -121,7 +121,7 @@ def start(rank, backend, gain=True, context=MAX_TOKENS):
         ):
             return model(hidden)
 
-    whole = {tokens: step(tokens, 3) for tokens in (context, 37, 11)}
+    whole = {tokens: step(tokens, 3) for tokens in (context, 37, 13, 11)}
     workspace.locked, config.scheduler_config.max_num_seqs = True, 1
     with (
         ir.enable_torch_wrap(True),

@@ -25,7 +25,7 @@ def scene(cache, **variables):
 def test_halves_give_the_whole_steps_values_at_the_first_start_and_the_second(on_ranks, tmp_path):
     for cached in (False, True):
         first, other = on_ranks(model.same_in_halves, scene(tmp_path), "inductor")
-        orders = {64: " ".join([A_PIECE] * 3), 37: " ".join([A_PIECE] * 3), 11: ""}
+        orders = dict.fromkeys((64, 37, 13), " ".join([A_PIECE] * 3)) | {11: ""}
         assert first == ([ON], cached, orders) and other == ([], cached, orders)
 
 

@@ -28,6 +28,7 @@ def context(sizes: Sizes, memory_bytes: int) -> int:
 
 def runtime(sizes: Sizes, stage: Stage) -> int:
     """What stays allocated: kernels, libraries' workspaces, the layers' shared one, the sampler's state."""
+    # On several GPUs, the further 200 MiB hold our collectives' buffers too, which are under 64.
     libraries = (200 if sizes.gpu_count == 1 else 400) * MIB
     experts = sizes.batch_tokens * stage.expert_width * sizes.value_bytes
     rows = sizes.batch_sequences
