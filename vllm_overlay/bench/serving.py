@@ -25,6 +25,8 @@ _ERROR_LINE = re.compile(
 _DBO_REFUSED = re.compile(r"Error\b.*?(dual batch overlap with(?: \w+)+)", re.IGNORECASE)
 _PLAN = re.compile(r"vllm-overlay plan for (?:\d+ ranks: )?((?:the (\w+) group)?.*)")
 _LOG_LINES, _LINE_LENGTH = 8, 400
+_SPIN_SECONDS = 1
+"""vLLM's workers spin so long after a step. Another server's would take cores from the one that is timed."""
 
 
 class Servers(Protocol):
@@ -106,6 +108,7 @@ class Benchmark:
         self.progress(f"{trial.name} is warm")
 
     def _time(self, trial: Trial, server: Server, folder: Path) -> None:
+        time.sleep(_SPIN_SECONDS)
         if trial.side == sides.OVERLAY:
             trial.facts["plan"] = plans_in(server.log)
         for length in trial.case.prompts:
