@@ -39,8 +39,11 @@ def measure(name, ranks, wires, device="cpu", dummy=False):
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     texts = [tokenizer.encode((CHECKOUT / text).read_text(encoding="utf-8"))[:TOKENS] for text in _TEXTS]
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
-    for weight in model.parameters() if dummy else ():  # As vLLM's --load-format dummy fills them.
-        weight.uniform_(-1e-3, 1e-3, generator=torch.Generator().manual_seed(1234))
+    if dummy:
+        from vllm.model_executor.model_loader.weight_utils import initialize_single_dummy_weight
+
+        for weight in model.parameters():
+            initialize_single_dummy_weight(weight)
 
     def log_probabilities():
         return model(torch.tensor(texts, device=device)).logits.float().log_softmax(-1)

@@ -15,8 +15,8 @@ from vllm_overlay.bench.server import KeepLog, Server, running
 from vllm_overlay.bench.trial import REQUESTS, Case, Selection, Trial, trials_of
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.preflight.arguments import ServeArguments, parse_arguments, read_flags
-from vllm_overlay.preflight.flags import json_object
 from vllm_overlay.preflight.model.files import Source, Unreachable, read_files
+from vllm_overlay.sharding.layout import speculative_config
 
 _OUT_OF_REACH = ("api_key", "headless", "ssl_certfile", "ssl_keyfile", "uds", "grpc")
 """With these, a plain HTTP client on a local port gets no answer."""
@@ -36,7 +36,7 @@ class OwnServers:
         environ: Mapping[str, str],
     ) -> None:
         self._command, self._environ = command, environ
-        config, drafts = _text_config(arguments), _drafts(arguments)
+        config, drafts = _text_config(arguments), speculative_config(vars(arguments))
         self.model, self.dtype = arguments.model, arguments.dtype or "auto"
         case = Case(
             "model",
@@ -111,17 +111,6 @@ def checked_arguments(words: Sequence[str]) -> ServeArguments:
 
 def _is_plain_tensor_parallel(arguments: ServeArguments) -> bool:
     return arguments.world == arguments.tensor_parallel_size and not arguments.enable_expert_parallel
-
-
-def _drafts(arguments: ServeArguments) -> dict[str, Any]:
-    """The speculative config, as vLLM puts it together."""
-    config = json_object(arguments.speculative_config) or {}
-    flags = {
-        "method": arguments.spec_method,
-        "model": arguments.spec_model,
-        "num_speculative_tokens": arguments.spec_tokens,
-    }
-    return {key.replace("-", "_"): value for key, value in (*config.items(), *flags.items()) if value}
 
 
 def _text_config(arguments: ServeArguments) -> dict[str, Any]:

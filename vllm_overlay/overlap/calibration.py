@@ -103,7 +103,7 @@ def calibrate(
             savings[tokens] = times["whole"] - times[best] * _MARGIN
             if savings[tokens] < 0:
                 break
-            choice = Choice(tokens, best, choice.speed_up if choice else times["whole"] / times[best])
+            choice = choice or Choice(tokens, best, times["whole"] / times[best])
     if choice is None:
         return f"at {most} tokens it took {times[best] / times['whole']:.2f} times as long"
     del arguments, calls

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _LOAD_FORMATS = ("auto", "hf", "safetensors", "dummy")
+_DRAFT_FLAGS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
 _DRAFTS_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 _OWN_DRAFT_LAYER = ("mtp", "qwen3_5_mtp", "qwen3_next_mtp")
 _SWITCHES = (
@@ -83,12 +84,17 @@ def _obstacles(flags: Mapping[str, Any]) -> Iterator[str]:
         yield "a draft model that is not the checkpoint's own, as it is"
 
 
+def speculative_config(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """--speculative-config, with the flags that vLLM adds to it."""
+    given = _fields(flags.get("speculative_config"))
+    added = {key: flags[name] for name, key in _DRAFT_FLAGS.items() if flags.get(name)}
+    return {str(key).replace("-", "_"): each for key, each in given.items()} | added
+
+
 def _drafts(flags: Mapping[str, Any]) -> str | None:
     """Whose weights draft tokens: "own", "other" or None."""
-    given = {
-        str(key).replace("-", "_"): each for key, each in _fields(flags.get("speculative_config")).items()
-    }
-    method, model = (flags.get(f"spec_{key}") or given.get(key) for key in ("method", "model"))
+    given = speculative_config(flags)
+    method, model = given.get("method"), given.get("model")
     if not (method or model) or (method or model) in _DRAFTS_WITHOUT_WEIGHTS:
         return None
     changes = ("draft_load_config", "quantization", "draft_lm_head_quantization", "draft_enable_eplb")
