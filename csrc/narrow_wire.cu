@@ -13,19 +13,26 @@ struct NarrowWire {
 
 // One Tile's place in a row of staging. A row has every Tile's first Vector, then every second one and so on, and
 // then the headers. So neighbouring threads touch neighbouring bytes, and unused Vectors never cross the link.
+// In a `bare` row every Tile is verbatim, and the headers are unused too.
 template <class Wire>
 class Cell {
  public:
   __device__ static u32 row_vectors(u32 width) { return width * kTileVectors + width / 8; }
 
-  __device__ Cell(Vector* row, u32 width, u32 offset)
-      : first_(row + offset), header_(reinterpret_cast<u16*>(row + width * kTileVectors) + offset), width_(width) {}
+  __device__ Cell(Vector* row, u32 width, u32 offset, bool bare)
+      : first_(row + offset), header_(reinterpret_cast<u16*>(row + width * kTileVectors) + offset), width_(width),
+        bare_(bare) {}
 
-  __device__ void send(const Tile& packed, u16 header) const {
-    store_system(header_, header);
+  // Says whether the Tile went verbatim, and leaves it as its readers will see it.
+  __device__ bool send(Tile& tile) const {
+    Tile packed = tile;
+    const u16 header = bare_ ? kVerbatim : Wire::pack(packed);
+    if (!bare_) store_system(header_, header);
 #pragma unroll
     for (int i = 0; i < kTileVectors; ++i)
       if (i < Wire::kVectors || header == kVerbatim) store_system(first_ + i * width_, packed.at[i]);
+    if (!Wire::kLossless && header != kVerbatim) Wire::unpack(tile = packed, header);
+    return header == kVerbatim;
   }
 
   // What every Tile sends. The loads are in flight until `open` needs them.
@@ -36,7 +43,7 @@ class Cell {
 
   __device__ Packet load() const {
     Packet packet;
-    packet.header = load_system(header_);
+    packet.header = bare_ ? kVerbatim : load_system(header_);
 #pragma unroll
     for (int i = 0; i < Wire::kVectors; ++i) packet.at[i] = load_system(first_ + i * width_);
     return packet;
@@ -59,7 +66,12 @@ class Cell {
   Vector* const first_;
   u16* const header_;
   const u32 width_;
+  const bool bare_;
 };
+
+// Verbatim Tiles among packed ones cost a header, a second trip and part of a line each. Once more than one in this
+// many of a step's Tiles are so, a block of a lossless wire sends bare rows for the rest of the call.
+constexpr u32 kBareAbove = 12;
 
 // A sum of Tiles, in fp32. It starts at minus zero, the one number that changes no other when it is added.
 template <class Format>
@@ -86,6 +98,8 @@ __device__ void narrow_wire(const Group& group, const NarrowWire& job) {
   const u64 first = u64(blockIdx.x) * job.width, stride = u64(gridDim.x) * job.width;
   const int chunks = int((job.piece - first + stride - 1) / stride);
   Channel channel(group, threadIdx.z == 0 ? threadIdx.y : group.rank, job.call);
+  bool bare = false, verbatim = false;    // this step's rows, and the last part that this thread sent
+  __shared__ bool twins_bare[kMaxRanks];  // their rows of the step before
 
   for (int step = 0; step < chunks + 2; ++step) {
     for (u32 offset = thread; offset < job.width; offset += threads) {
@@ -93,7 +107,8 @@ __device__ void narrow_wire(const Group& group, const NarrowWire& job) {
       auto index = [&](int owner, int chunk) { return owner * job.piece + first + chunk * stride + offset; };
       auto cell = [&](int owner, int writer, int chunk) {
         const u32 row = (blockIdx.x * kPipelineSlots + chunk % kPipelineSlots) * group.size + writer;
-        return Cell<Wire>(job.staging + owner * job.part + row * Cell<Wire>::row_vectors(job.width), job.width, offset);
+        Vector* start = job.staging + owner * job.part + row * Cell<Wire>::row_vectors(job.width);
+        return Cell<Wire>(start, job.width, offset, writer == group.rank ? bare : Wire::kLossless && twins_bare[writer]);
       };
 
       const int sent = step, summed = step - 1, fetched = step - 2;
@@ -108,8 +123,7 @@ __device__ void narrow_wire(const Group& group, const NarrowWire& job) {
         if (exists(fetched)) theirs = cell(owner, owner, fetched).load();
         if (exists(sent)) {
           Tile tile = job.input[index(owner, sent)];
-          const u16 header = Wire::pack(tile);
-          cell(owner, group.rank, sent).send(tile, header);
+          verbatim = cell(owner, group.rank, sent).send(tile);
         }
         if (exists(summed)) {
           if (turn == group.rank) sum.add(job.input[index(group.rank, summed)]);
@@ -120,13 +134,12 @@ __device__ void narrow_wire(const Group& group, const NarrowWire& job) {
       if (exists(summed)) {
         if (group.rank == group.size - 1) sum.add(job.input[index(group.rank, summed)]);
         Tile tile = sum.rounded();
-        const u16 header = Wire::pack(tile);
-        cell(group.rank, group.rank, summed).send(tile, header);
-        if (header != kVerbatim) Wire::unpack(tile, header);  // the owner keeps what the others will read
+        cell(group.rank, group.rank, summed).send(tile);
         job.output[index(group.rank, summed)] = tile;
       }
     }
-    end_step(channel);
+    end_step(channel, bare, Wire::kLossless ? twins_bare : nullptr);
+    if (Wire::kLossless) bare = __syncthreads_count(verbatim) * kBareAbove > min(threads, job.width);
   }
 }
 

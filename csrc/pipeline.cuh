@@ -18,10 +18,12 @@ __device__ void for_others(const Group& group, Act act) {
 }
 
 // The barrier. Only the block's first warp group has peers at the other end of `channel`.
-__device__ inline void end_step(Channel& channel) {
+// Each rank's `flag` arrives in `flags`, an array in shared memory, if there is one.
+__device__ inline void end_step(Channel& channel, bool flag = false, bool* flags = nullptr) {
   __syncthreads();
   if (threadIdx.z == 0) fence_system();  // releases the whole block's accesses
-  channel.exchange({}, 1);
+  const Vector theirs = channel.exchange({flag}, 1);
+  if (flags && threadIdx.z == 0 && threadIdx.x == 1) flags[threadIdx.y] = theirs.low;
   if (threadIdx.z == 0) fence_system();  // acquires the twins'
   __syncthreads();
 }

@@ -1,7 +1,7 @@
 // Wire formats: how a Tile of 32 sixteen-bit numbers crosses the link in fewer than its four Vectors.
 //
-// Each has `kVectors`, `pack` and `unpack`. `pack` fills the first kVectors of a Tile and returns a 16-bit header,
-// or returns kVerbatim and changes nothing, where the format cannot hold these numbers.
+// Each has `kVectors`, `kLossless`, `pack` and `unpack`. `pack` fills the first kVectors of a Tile and returns a
+// 16-bit header, or returns kVerbatim and changes nothing, where the format cannot hold these numbers.
 #pragma once
 
 #include "numbers.cuh"
@@ -21,6 +21,7 @@ struct Tile {
 // number, and those of the first three Vectors carry the fourth.
 struct PackedExponents {
   static constexpr int kVectors = 3;
+  static constexpr bool kLossless = true;
   static constexpr u64 kEach = 0x0001000100010001;  // repeats a field for the four numbers of a word
 
   __device__ static u16 pack(Tile& tile) {
@@ -64,6 +65,7 @@ struct PackedExponents {
 template <class Format>
 struct Int8 {
   static constexpr int kVectors = 2;
+  static constexpr bool kLossless = false;
   static constexpr u32 kSmallestStep = 27 << 7;  // 2^-100, whose inverse is finite
 
   __device__ static u16 pack(Tile& tile) {

@@ -25,9 +25,16 @@ def test_all_ranks_get_the_references_bits(rig, ranks):
     "bug",
     [
         ("wire.cuh", "gaps & 0xf0 * kEach", "gaps & 0xe0 * kEach"),
-        ("narrow_wire.cu", "if (header != kVerbatim) Wire::unpack(tile, header);  //", "//"),
+        ("narrow_wire.cu", "!Wire::kLossless && header != kVerbatim", "false"),
+        ("narrow_wire.cu", "bare_ ? kVerbatim : load_system", "load_system"),
+        ("narrow_wire.cu", "Wire::kLossless && twins_bare[writer]", "bare"),
     ],
-    ids=["exponents that do not fit", "an owner that does not unpack"],
+    ids=[
+        "exponents that do not fit",
+        "an owner that does not unpack",
+        "a bare row's headers are read",
+        "a rank takes the others' rows to be like its own",
+    ],
 )
 def test_that_check_catches_a_planted_bug(bug, tmp_path):
     with pytest.raises(RankFailed, match="values are wrong"):

@@ -1,4 +1,4 @@
-"""How a wire's time depends on the numbers: normal ones, a trained model's, and some that never pack.
+"""How a wire's time depends on the numbers: normal ones, a trained model's, and some with tiles that do not pack.
 
 usage: python -m tests.collectives.wire_speed FILE [RANKS ...]
 
@@ -22,6 +22,7 @@ from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
 from vllm_overlay.utils import device as gpu
 
 _SPLIT, _EVERY = 8, 50
+_VERBATIM = (5, 10, 50, 100)
 
 
 def record(path):
@@ -41,9 +42,11 @@ def record(path):
 def _data(rank, path, count):
     normal = torch.randn(count, generator=torch.Generator().manual_seed(rank.number))
     trained = torch.load(path).float().chunk(rank.size)[rank.number].sum(0)
-    scattered = normal.clone()
-    scattered[::32] *= 2.0**30  # In every tile, and in every tile of the sum.
-    kinds = {"normal": normal, "trained": trained[torch.arange(count) % len(trained)], "scattered": scattered}
+    kinds = {"normal": normal, "trained": trained[torch.arange(count) % len(trained)]}
+    chances = torch.rand(count // 32, generator=torch.Generator().manual_seed(_SPLIT))
+    for percent in _VERBATIM:
+        kinds[f"{percent}% verbatim"] = numbers = normal.clone()
+        numbers[::32][chances < percent / 100] *= 2.0**30  # In the same tiles of the sum too.
     return {kind: numbers.to(rank.device, torch.bfloat16) for kind, numbers in kinds.items()}
 
 

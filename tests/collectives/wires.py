@@ -2,7 +2,7 @@
 
 import random
 import time
-from itertools import chain
+from itertools import chain, product
 
 import torch
 
@@ -26,6 +26,12 @@ def tiles(seed, ranks, count, dtype):
     numbers[0, 7::23, 3] = torch.inf
     any_bits = torch.arange(count) // 32 % 7 == 3
     return torch.where(any_bits, draw(seed, ranks, count, dtype), numbers.flatten(1)[:, :count])
+
+
+def mostly_packing(parts, ranks):
+    """Ones take the place of nine tiles in ten on these ranks, so that they turn to bare rows late or never."""
+    calm = (torch.arange(parts.shape[1]) // 32 % 10 > 0) & torch.isin(torch.arange(len(parts)), ranks)[:, None]
+    return torch.where(calm, parts.sign().nan_to_num(), parts)
 
 
 def all_bit_patterns(ranks):
@@ -63,8 +69,11 @@ def both_wires(rank, deadline=60):
     counts = (7, 20_011) if rank.small else (7, 20_011, 3_000_001)
     for seed, (dtype, count) in enumerate((dtype, count) for dtype in FORMATS for count in counts):
         parts = tiles(seed, rank.size, count, dtype)
-        for algorithm in _algorithms(rank, mailboxes, narrow_wire.PACKED):
-            assert_sum(_sum(rank, algorithm, parts), parts, (str(algorithm), dtype, count))
+        inputs = [parts]
+        if dtype == torch.bfloat16 and count > 7:
+            inputs += [mostly_packing(parts, torch.arange(0, rank.size, step)) for step in (1, 2)]
+        for algorithm, each in product(_algorithms(rank, mailboxes, narrow_wire.PACKED), inputs):
+            assert_sum(_sum(rank, algorithm, each), each, (str(algorithm), dtype, count))
         expected = reference.all_reduce_in_int8(list(parts))
         for algorithm in _algorithms(rank, mailboxes, narrow_wire.INT8):
             results.append(_sum(rank, algorithm, parts))

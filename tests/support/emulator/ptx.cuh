@@ -67,4 +67,14 @@ inline u32 __ballot_sync(u32, bool vote) {
   for (int lane = 0; lane < 32; ++lane) ballot |= votes[lane] << lane;
   return ballot;
 }
+inline int __syncthreads_count(bool vote) {
+  static int count;
+  count = 0;
+  __syncthreads();
+  count += vote;
+  __syncthreads();
+  const int total = count;
+  __syncthreads();
+  return total;
+}
 inline bool __any_sync(u32 lanes, bool vote) { return __ballot_sync(lanes, vote); }
