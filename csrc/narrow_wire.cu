@@ -25,13 +25,12 @@ class Cell {
 
   // Says whether the Tile went verbatim, and leaves it as its readers will see it.
   __device__ bool send(Tile& tile) const {
-    Tile packed = tile;
-    const u16 header = bare_ ? kVerbatim : Wire::pack(packed);
+    const u16 header = bare_ ? kVerbatim : Wire::pack(tile);
     if (!bare_) store_system(header_, header);
 #pragma unroll
     for (int i = 0; i < kTileVectors; ++i)
-      if (i < Wire::kVectors || header == kVerbatim) store_system(first_ + i * width_, packed.at[i]);
-    if (!Wire::kLossless && header != kVerbatim) Wire::unpack(tile = packed, header);
+      if (i < Wire::kVectors || header == kVerbatim) store_system(first_ + i * width_, tile.at[i]);
+    if (header != kVerbatim) Wire::unpack(tile, header);
     return header == kVerbatim;
   }
 
@@ -69,8 +68,9 @@ class Cell {
   const bool bare_;
 };
 
-// Verbatim Tiles among packed ones cost a header, a second trip and part of a line each. Once more than one in this
-// many of a step's Tiles are so, a block of a lossless wire sends bare rows for the rest of the call.
+// Verbatim Tiles among packed ones cost a header, a second trip and part of a line each. A block of a lossless wire
+// samples the last part that each thread sent in a step. Once more than one in this many were verbatim, its rows
+// are bare for the rest of the call.
 constexpr u32 kBareAbove = 12;
 
 // A sum of Tiles, in fp32. It starts at minus zero, the one number that changes no other when it is added.

@@ -44,12 +44,21 @@ def _cases(rank, mailboxes):
             yield case, collective.outputs(case.operands)
 
 
+def _spoil_tiles(case, rank):
+    """Rank 0's tiles no longer pack, so it sends bare rows while the others send headers."""
+    parts = case._inputs[0]
+    parts[0][::32] *= 2.0**30
+    case.operands[0].copy_(parts[rank.number])
+
+
 def soak(rank, calls, sabotage=False):
     """Returns the calls of each kind, and how many values were wrong."""
     mailboxes, generator = rank.mailboxes(), torch.Generator().manual_seed(0)
     script, delays, checked = random.Random(0), random.Random(rank.number), []
     for case, results in _cases(rank, mailboxes):
         case.refill(generator)
+        if narrow_wire.PACKED.name in str(case) and len(checked) % 2:
+            _spoil_tiles(case, rank)
         case.launch()
         assert case.count_wrong() == 0, str(case)
         checked.append((case, [(result, result.clone()) for result in results]))

@@ -25,7 +25,7 @@ def test_all_ranks_get_the_references_bits(rig, ranks):
     "bug",
     [
         ("wire.cuh", "gaps & 0xf0 * kEach", "gaps & 0xe0 * kEach"),
-        ("narrow_wire.cu", "!Wire::kLossless && header != kVerbatim", "false"),
+        ("narrow_wire.cu", "if (header != kVerbatim) Wire::unpack(tile, header);", ""),
         ("narrow_wire.cu", "bare_ ? kVerbatim : load_system", "load_system"),
         ("narrow_wire.cu", "Wire::kLossless && twins_bare[writer]", "bare"),
     ],

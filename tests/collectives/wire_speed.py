@@ -1,4 +1,4 @@
-"""How a wire's time depends on the numbers: normal ones, a trained model's, and some with tiles that do not pack.
+"""How a wire's time depends on the numbers: normal ones, a trained model's, and some that do not pack.
 
 usage: python -m tests.collectives.wire_speed FILE [RANKS ...]
 

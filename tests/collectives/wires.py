@@ -29,9 +29,9 @@ def tiles(seed, ranks, count, dtype):
 
 
 def mostly_packing(parts, ranks):
-    """Ones take the place of nine tiles in ten on these ranks, so that they turn to bare rows late or never."""
-    calm = (torch.arange(parts.shape[1]) // 32 % 10 > 0) & torch.isin(torch.arange(len(parts)), ranks)[:, None]
-    return torch.where(calm, parts.sign().nan_to_num(), parts)
+    """Nine tiles in ten become ones on these ranks, so that they turn to bare rows late or never."""
+    chosen, tile = torch.isin(torch.arange(len(parts)), ranks)[:, None], torch.arange(parts.shape[1]) // 32
+    return torch.where(chosen & (tile % 10 > 0), parts.sign().nan_to_num(), parts)
 
 
 def all_bit_patterns(ranks):
