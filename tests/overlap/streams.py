@@ -28,20 +28,27 @@ def install(cuda):
         wait_event=wait_event, synchronize=lambda: None, query=lambda: not busy, cuda_stream=0
     )
 
+    def set_stream(stream):
+        current.is_side = getattr(stream, "is_side", False)
+
     @contextlib.contextmanager
     def use(stream):
-        before, current.is_side = getattr(current, "is_side", False), getattr(stream, "is_side", False)
+        before = getattr(current, "is_side", False)
+        set_stream(stream)
         try:
             yield
         finally:
             current.is_side = before
 
+    def note_sent(_):
+        events.append("sent")
+
     def make_stream(device=None, priority=0):
-        return SimpleNamespace(is_side=priority < 0, wait_stream=lambda _: events.append("sent"))
+        return SimpleNamespace(is_side=priority < 0, wait_stream=note_sent, wait_event=note_sent)
 
     def make_event(enable_timing=False):
         event = SimpleNamespace(count=0)
-        event.record = lambda: setattr(event, "count", len(pending))
+        event.record = lambda _=None: setattr(event, "count", len(pending))
         return timed_event() if enable_timing else event
 
     cuda.enqueue = lambda work: pending.append(work) if getattr(current, "is_side", False) else enqueue(work)
@@ -49,6 +56,7 @@ def install(cuda):
         Stream=make_stream,
         Event=make_event,
         stream=use,
+        set_stream=set_stream,
         current_stream=lambda *_: compute,
         set_device=lambda _: None,
         is_current_stream_capturing=lambda: False,

@@ -66,15 +66,16 @@ def _collectives(kernels):
     return {name.split("(")[0]: calls for name, (calls, _) in kernels.items() if profile.communicates(name)}
 
 
+def count_runs_in_halves(server):
+    """Since the last call."""
+    return int(server.post("/collective_rpc", {"method": "count_runs_in_halves"}).json()["results"][0])
+
+
 def reads_in_halves(server, tokens=1500):
     """Whether a prompt of this length is served with overlap."""
-
-    def count():
-        return int(server.post("/collective_rpc", {"method": "count_runs_in_halves"}).json()["results"][0])
-
-    count()
+    count_runs_in_halves(server)
     server.complete([8] * tokens, 1)
-    return count() > 0
+    return count_runs_in_halves(server) > 0
 
 
 def plan_lines(server):

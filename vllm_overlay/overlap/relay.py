@@ -2,12 +2,13 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import torch
 
 from vllm_overlay.collectives.algorithms.algorithm import Run
+from vllm_overlay.overlap.turns import Turns
 
 
 class _Abandoned(Exception):
@@ -25,33 +26,42 @@ class Relay:
         self._device = device
         # A collective's few blocks must not queue behind a GEMM's many.
         self._communication = torch.cuda.Stream(device, priority=-1)
-        self._thread = ThreadPoolExecutor(1, "overlay-overlap", torch.cuda.set_device, (device,))
-        self._changed = threading.Condition()
-        self._turn = 0
+        self._ready, self._done = torch.cuda.Event(), (torch.cuda.Event(), torch.cuda.Event())
+        self._turns = Turns()
+        self._second: Callable[[], None] | None = None
         self._ended = [False, False]
         self._error: BaseException | None = None
         self._enter: Callable[[int], object] = lambda _: None
         self._offers: dict[int, Any] = {}
         self._shares: dict[int, Any] = {}
+        self._caller = threading.current_thread()
+        self._thread = threading.Thread(target=self._serve, name="overlay-overlap", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
-        self._thread.shutdown()
+        if self._thread.is_alive():
+            self._give(1)
+            self._thread.join()
 
     def run(self, work: Callable[[int], Any], enter: Callable[[int], object]) -> list[Any]:
         """Gives work(0) and work(1). `enter` is told whose turn begins. An error in one half ends both."""
-        self._turn, self._ended, self._error, self._enter = 0, [False, False], None, enter
         compute, inference = torch.cuda.current_stream(self._device), torch.is_inference_mode_enabled()
+        results = [None, None]
 
-        def second() -> Any:
-            try:
-                with torch.inference_mode(inference), torch.no_grad(), torch.cuda.stream(compute):
-                    return self._take_turns(1, work)
-            except BaseException as error:  # CUDA may fail before the half begins.
-                self._end(1, error)
+        def half(number: int) -> None:
+            self._resume(number)
+            results[number] = work(number)
 
-        later = self._thread.submit(second)
-        results = [self._take_turns(0, work), later.result()]
-        self._offers, self._shares = {}, {}
+        def second() -> None:
+            torch.cuda.set_device(self._device)
+            with torch.inference_mode(inference), torch.no_grad(), torch.cuda.stream(compute):
+                half(1)
+
+        self._ended, self._error, self._enter, self._second = [False, False], None, enter, second
+        self._caller = threading.current_thread()
+        self._run_to_its_end(0, partial(half, 0))
+        self._await(0)
+        self._offers, self._shares, self._second = {}, {}, None
         try:
             if self._error:
                 raise self._error
@@ -66,12 +76,16 @@ class Relay:
         """
 
         def beside(*operands: Any) -> None:
-            compute, done = torch.cuda.current_stream(self._device), torch.cuda.Event()
-            self._communication.wait_stream(compute)
+            compute, done = torch.cuda.current_stream(self._device), self._done[self._turns.current]
+            self._ready.record(compute)
+            self._communication.wait_event(self._ready)
+            torch.cuda.set_stream(self._communication)
             try:
-                with torch.cuda.stream(self._communication):
-                    run(*operands)
-                    done.record()
+                run(*operands)
+            finally:
+                torch.cuda.set_stream(compute)
+            done.record(self._communication)
+            try:
                 self._hand_over()
             finally:
                 compute.wait_event(done)
@@ -80,7 +94,7 @@ class Relay:
 
     def meet(self, offer: Any, together: Callable[[Any, Any], Sequence[Any]]) -> Any:
         """Waits for the other half's call. The first half then runs `together`, which gives each a share."""
-        half = self._turn
+        half = self._turns.current
         self._offers[half] = offer
         while half not in self._shares:
             if half == 0 and len(self._offers) == 2:
@@ -91,35 +105,44 @@ class Relay:
                 self._hand_over()
         return self._shares.pop(half)
 
-    def _take_turns(self, half: int, work: Callable[[int], Any]) -> Any:
-        result = failure = None
-        try:
-            self._await_turn(half)
-            result = work(half)
-        except BaseException as error:
-            failure = error
-        self._end(half, failure)
-        return result
+    def _serve(self) -> None:
+        """Runs each second half. A turn without one ends the thread."""
+        self._turns.wait(1)
+        while self._second:
+            self._run_to_its_end(1, self._second)
+            self._turns.wait(1)
 
-    def _end(self, half: int, error: BaseException | None) -> None:
-        with self._changed:
+    def _run_to_its_end(self, half: int, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except BaseException as error:
             self._error = self._error or error
-            self._ended[half] = True
-            if self._turn == half:
-                self._turn = 1 - half
-            self._changed.notify()
+            self._await(half)  # A signal's exception may have come just as it handed over.
+        self._ended[half] = True
+        if half == 1 or not self._ended[1]:
+            self._give(1 - half)
 
     def _hand_over(self) -> None:
-        with self._changed:
-            half = self._turn
-            if not self._ended[1 - half]:
-                self._turn = 1 - half
-                self._changed.notify()
-        self._await_turn(half)
+        half = self._turns.current
+        if not self._ended[1 - half]:
+            self._give(1 - half)
+            self._await(half)
+        self._resume(half)
 
-    def _await_turn(self, half: int) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self._turn == half)
+    def _give(self, half: int) -> None:
+        native_id = (self._thread if half else self._caller).native_id
+        assert native_id
+        self._turns.give(half, native_id)
+
+    def _await(self, half: int) -> None:
+        """A signal's exception fails the step, but only once the other half has stopped."""
+        while True:
+            try:
+                return self._turns.wait(half)
+            except BaseException as error:
+                self._error = self._error or error
+
+    def _resume(self, half: int) -> None:
         if self._error:
             raise _Abandoned
         self._enter(half)

@@ -100,10 +100,11 @@ class Overlap:
         middle = round(tokens / 2 / _TOKEN_ALIGNMENT) * _TOKEN_ALIGNMENT
         parts, context = (range(middle), range(middle, tokens)), get_forward_context()
         padding = context.is_padding
+        paddings = [None if padding is None else padding[part.start : part.stop] for part in parts]
 
         def enter(half: int) -> None:
             """A MoE router reads which of its tokens are padding."""
-            context.is_padding = None if padding is None else padding[parts[half].start : parts[half].stop]
+            context.is_padding = paddings[half]
 
         with ExitStack() as stack:
             stack.callback(setattr, context, "is_padding", padding)
