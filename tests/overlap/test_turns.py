@@ -1,5 +1,6 @@
 """The halves' threads share a core, keep their CPUs, and end with the step whatever happens."""
 
+import itertools
 import os
 import signal
 import threading
@@ -91,3 +92,23 @@ def test_ctrl_c_in_the_second_halfs_turn_ends_both_and_leaves_the_relay_whole(re
         relay.run(work, int)
     signal.signal(signal.SIGUSR1, before)
     assert slept == [1] and masks_at_work(relay) == [(turn % 2, CPUS) for turn in range(7)]
+
+
+@pytest.mark.parametrize("failed_before", [False, True])
+def test_an_exit_at_any_call_that_pins_or_unpins_is_raised_and_leaves_no_pin(relay, failed_before):
+    def set_then_exit(*arguments):
+        set_affinity(*arguments)
+        if threading.current_thread() is threading.main_thread() and next(calls) == place:
+            raise SystemExit
+
+    def work(half):
+        relay.detour(int)()
+        if failed_before and half == 0:
+            raise ValueError
+
+    set_affinity = os.sched_setaffinity
+    for place in range(4 if len(CPUS) > 1 else 2):  # noqa: B007
+        calls = itertools.count()
+        with mock.patch("os.sched_setaffinity", set_then_exit), pytest.raises(SystemExit):
+            relay.run(work, int)
+        assert masks_at_work(relay) == [(turn % 2, CPUS) for turn in range(7)]

@@ -40,6 +40,7 @@ class Relay:
 
     def close(self) -> None:
         if self._thread.is_alive():
+            self._second = None
             self._give(1)
             self._thread.join()
 
@@ -59,8 +60,8 @@ class Relay:
 
         self._ended, self._error, self._enter, self._second = [False, False], None, enter, second
         self._caller = threading.current_thread()
-        self._run_to_its_end(0, partial(half, 0))
-        self._await(0)
+        self._attempt(partial(half, 0))
+        self._despite_signals(self._end_first_half)
         self._offers, self._shares, self._second = {}, {}, None
         try:
             if self._error:
@@ -109,24 +110,24 @@ class Relay:
         """Runs each second half. A turn without one ends the thread."""
         self._turns.wait(1)
         while self._second:
-            self._run_to_its_end(1, self._second)
+            self._attempt(self._second)
+            self._ended[1] = True
+            self._give(0)
             self._turns.wait(1)
 
-    def _run_to_its_end(self, half: int, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except BaseException as error:
-            self._error = self._error or error
-            self._await(half)  # A signal's exception may have come just as it handed over.
-        self._ended[half] = True
-        if half == 1 or not self._ended[1]:
-            self._give(1 - half)
+    def _end_first_half(self) -> None:
+        """Returns once the second has ended too."""
+        self._turns.wait(0)
+        self._ended[0] = True
+        if not self._ended[1]:
+            self._give(1)
+            self._turns.wait(0)
 
     def _hand_over(self) -> None:
         half = self._turns.current
         if not self._ended[1 - half]:
             self._give(1 - half)
-            self._await(half)
+            self._despite_signals(partial(self._turns.wait, half))
         self._resume(half)
 
     def _give(self, half: int) -> None:
@@ -134,13 +135,20 @@ class Relay:
         assert native_id
         self._turns.give(half, native_id)
 
-    def _await(self, half: int) -> None:
+    def _attempt(self, work: Callable[[], None]) -> bool:
+        """Keeps the step's first error, or a later request to exit: vLLM raises that only once."""
+        try:
+            work()
+        except BaseException as error:
+            if self._error is None or not isinstance(error, Exception):
+                self._error = error
+            return False
+        return True
+
+    def _despite_signals(self, wait: Callable[[], None]) -> None:
         """A signal's exception fails the step, but only once the other half has stopped."""
-        while True:
-            try:
-                return self._turns.wait(half)
-            except BaseException as error:
-                self._error = self._error or error
+        while not self._attempt(wait):
+            pass
 
     def _resume(self, half: int) -> None:
         if self._error:

@@ -20,12 +20,12 @@ class Turns:
     def __init__(self) -> None:
         self.current = 0
         self._bells: list[SimpleQueue[None]] = [SimpleQueue(), SimpleQueue()]
-        self._unpinned: set[int] = set()
-        """The CPUs of the thread that was pinned last, until it has them back."""
+        self._unpinned: dict[int, set[int]] = {}
+        """A pinned thread's CPUs, until it has them back."""
 
     def give(self, to: int, native_id: int) -> None:
         with suppress(OSError, ValueError):  # A sandbox may forbid these calls.
-            self._unpinned = os.sched_getaffinity(native_id)
+            self._unpinned.setdefault(to, os.sched_getaffinity(native_id))
             os.sched_setaffinity(native_id, [_current_cpu()])
         self.current = to
         self._bells[to].put(None)
@@ -34,8 +34,9 @@ class Turns:
         while self.current != own:
             self._bells[own].get()
         # Linux remembers a mask. Where only a cpuset confined the thread, it must still follow that cpuset.
-        for cpus in (_EVERY_CPU, self._unpinned):
+        allowed = self._unpinned.get(own)
+        for cpus in (_EVERY_CPU, allowed) if allowed else ():
             with suppress(OSError):
-                if self._unpinned and os.sched_getaffinity(0) != self._unpinned:
+                if os.sched_getaffinity(0) != allowed:
                     os.sched_setaffinity(0, cpus)
-        self._unpinned = set()
+        self._unpinned.pop(own, None)
