@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+import threading
+import time
+from dataclasses import replace
 
 import pytest
 
@@ -102,3 +105,18 @@ def test_a_clients_call_may_wait_for_a_trainer(monkeypatch, call, is_timed):
     with progress.utility(call):
         assert stalls() == is_timed
     assert stalls()
+
+
+def test_a_rank_that_holds_the_gil_after_a_long_call_is_not_taken_to_wait_as_it_did_before(monkeypatch):
+    table, heartbeat, detector = StatusTable(), Heartbeat(), StallDetector(20)
+    monkeypatch.setattr(heartbeat, "_table", table)
+    # The last beat came in a slow step's last collective.
+    table.publish(name="Rank 0", is_rank=True, thread_id=threading.get_native_id(), communicating=True)
+    with heartbeat.long_call():
+        pass
+    engine = Record(0, 0, "The engine core", phase="step", awaits_ranks=True, node=1)
+    for beat in range(10):
+        end = time.thread_time() + 0.1
+        while time.thread_time() < end:
+            pass
+        assert detector.stall([replace(engine, beats=beat), table.mine], 4) is None

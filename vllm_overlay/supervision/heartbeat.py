@@ -43,8 +43,9 @@ class Heartbeat:
         """Marks a call that may take any time. If `open_ended`, so may its collectives."""
         before, self.phase = self.phase, "long_call"
         self.calls += 1
-        # Said at once, because a long call may keep the interpreter lock for long.
-        self._publish(phase="long_call", open_ended=open_ended)
+        # Said at once, because a long call may keep the interpreter lock for long. What the last beat saw
+        # the thread wait for is over, and would hide its work.
+        self._publish(phase="long_call", open_ended=open_ended, communicating=False, awaits_ranks=False)
         try:
             yield
         finally:
