@@ -1,6 +1,8 @@
 """Collectives of mixed kinds and sizes, each checked on the GPU, with ranks delayed at random.
 
 usage: python -m tests.collectives.soak MILLIONS [RANKS ...]      each RANKS is a group; all run at once
+
+The MILLIONS run in CUDA graphs. Between the graphs, each kind in soak_streams.py gets a call for every 500.
 """
 
 import ctypes
@@ -8,12 +10,14 @@ import json
 import random
 import sys
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import torch
 
+from tests.collectives.soak_streams import TwoStreams
 from tests.support import kernels
 from tests.support.rigs import Rig
 from vllm_overlay.bench.ranks import gpu_share, mps
@@ -23,7 +27,7 @@ from vllm_overlay.collectives.ops.gather_scatter import ALL_GATHER, REDUCE_SCATT
 from vllm_overlay.utils import device as gpu
 from vllm_overlay.utils.sizes import cdiv
 
-_CALLS, _QUEUED = 1000, 4
+_CALLS, _QUEUED, _EAGER_EVERY = 1000, 4, 500
 _PIECES = (1, 1, 2, 3, 4, 7, 8, 15, 16, 30, 31, 32, 48, 63, 192)
 """Vectors for each rank. One call in 200 is 16 times as long."""
 
@@ -53,7 +57,7 @@ def _kinds(mailboxes, copy_engine):
 
 
 def soak(rank, collectives, sabotage=False):
-    """Returns how many collectives were checked, how many Vectors were wrong, and whether a count wrapped."""
+    """Returns the collectives checked in graphs, the wrong values, whether a count wrapped, and `made`."""
     mailboxes, script, device = rank.mailboxes(), random.Random(rank.size), rank.device
     # A multiple of four leaves the slots and tags as they are at zero.
     mailboxes.counts.fill_(-4 * (collectives // 64))
@@ -61,7 +65,7 @@ def soak(rank, collectives, sabotage=False):
     source, result = torch.zeros(2, 16 * max(_PIECES) * rank.size, 8, dtype=torch.bfloat16, device=device)
     base, tally = torch.zeros(2, 2, dtype=torch.int64, device=device)
     pointers = [tensor.data_ptr() for tensor in (source, result, base, tally)]
-    kinds = _kinds(mailboxes, rank.copy_engine)
+    kinds, streams = _kinds(mailboxes, rank.copy_engine), TwoStreams(rank, mailboxes)
 
     def launch():
         checked, last = 0, (0, 1)
@@ -80,7 +84,9 @@ def soak(rank, collectives, sabotage=False):
 
     queued = []
     with gpu.side_stream(device), gpu.captured(launch) as graph:
-        for _ in range(cdiv(collectives, _CALLS)):
+        for replay in range(cdiv(collectives, _CALLS)):
+            streams.run_to((replay + 1) * _CALLS // _EAGER_EVERY, sabotage and replay == 0)
+            mailboxes.launcher.stream()  # Whoever replays a graph orders it after the other streams' calls.
             graph.replay()
             done = torch.cuda.Event()
             done.record()
@@ -90,7 +96,8 @@ def soak(rank, collectives, sabotage=False):
                 time.sleep(0.005)
             del queued[:-_QUEUED]
     mailboxes.abort_state.check()
-    return *tally.tolist(), int(mailboxes.counts[0, rank.number - 1, 0]) > 0
+    (checked, wrong), wrapped = tally.tolist(), int(mailboxes.counts[0, rank.number - 1, 0]) > 0
+    return checked, wrong + streams.count_wrong(), wrapped, streams.made
 
 
 def main(millions, groups):
@@ -100,12 +107,14 @@ def main(millions, groups):
     def run(variables, ranks, weight):
         rig = Rig(real_ranks=range(8), mps=variables, share=gpu_share(sum(groups), torch.cuda.device_count()))
         results = rig.run(soak, ranks, int(millions * 1e6 * weight / sum(weights)) + 1, timeout=3600)
-        checked, wrong, wrapped = zip(*results, strict=True)
-        return {"ranks": ranks, "collectives": min(checked), "wrong": sum(wrong), "wrapped": all(wrapped)}
+        checked, wrong, wrapped, made = zip(*results, strict=True)
+        row = {"ranks": ranks, "collectives": min(checked), "wrong": sum(wrong), "wrapped": all(wrapped)}
+        return row, made[0]
 
     with mps() as variables, ThreadPoolExecutor(len(groups)) as threads:
-        rows = list(threads.map(partial(run, variables or {}), groups, weights))
-    print(json.dumps({"collectives": sum(row["collectives"] for row in rows), "groups": rows}))
+        rows, made = zip(*threads.map(partial(run, variables or {}), groups, weights), strict=True)
+    total = sum(row["collectives"] for row in rows)
+    print(json.dumps({"collectives": total, "on_two_streams": sum(made, Counter()), "groups": rows}))
     return any(row["wrong"] or not row["wrapped"] for row in rows)
 
 

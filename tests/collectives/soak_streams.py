@@ -1,18 +1,11 @@
-"""The norms, duplex and each wire's large calls, on two streams, each compared with a checked result.
+"""The soak's norms, duplex and each wire's large calls: on two streams, compared with checked results."""
 
-usage: python -m tests.collectives.soak_streams CALLS [RANKS ...]      CALLS of each kind, group by group
-"""
-
-import json
 import random
-import sys
 import time
 from collections import Counter
 
 import torch
 
-from tests.support.rigs import Rig
-from vllm_overlay.bench.ranks import mps
 from vllm_overlay.collectives.algorithms import narrow_wire, pipelined
 from vllm_overlay.collectives.autotune.self_test import Case
 from vllm_overlay.collectives.ops.add_norm import ADD_NORM
@@ -51,51 +44,51 @@ def _spoil_tiles(case, rank):
     case.operands[0].copy_(parts[rank.number])
 
 
-def soak(rank, calls, sabotage=False):
-    """Returns the calls of each kind, and how many values were wrong."""
-    mailboxes, generator = rank.mailboxes(), torch.Generator().manual_seed(0)
-    script, delays, checked = random.Random(0), random.Random(rank.number), []
-    for case, results in _cases(rank, mailboxes):
-        case.refill(generator)
-        if narrow_wire.PACKED.name in str(case) and len(checked) % 2:
-            _spoil_tiles(case, rank)
+class TwoStreams:
+    """Checks each case once against the CPU. `made` then counts the calls of each kind."""
+
+    def __init__(self, rank, mailboxes):
+        self._script, self._delays = random.Random(0), random.Random(rank.number)
+        self._checked, self.made, generator = [], Counter(), torch.Generator().manual_seed(0)
+        for case, results in _cases(rank, mailboxes):
+            case.refill(generator)
+            if narrow_wire.PACKED.name in str(case) and len(self._checked) % 2:
+                _spoil_tiles(case, rank)
+            case.launch()
+            assert case.count_wrong() == 0, str(case)
+            self._checked.append((case, [(result, result.clone()) for result in results]))
+        self._streams = [torch.cuda.Stream() for _ in range(2)]
+        self._tallies = torch.zeros(2, dtype=torch.int64, device=rank.device)
+        torch.cuda.synchronize()
+
+    def run_to(self, calls, sabotage=False):
+        """Runs all cases, in shuffled rounds, until each kind has had this many calls."""
+        while min(self.made.values(), default=0) < calls:
+            for number in self._script.sample(range(len(self._checked)), len(self._checked)):
+                if self._delays.random() < 0.001:
+                    time.sleep(0.002)
+                with torch.cuda.stream(self._streams[number % 2]):
+                    self._run(*self._checked[number], self._tallies[number % 2], sabotage)
+                sabotage = False
+
+    def count_wrong(self):
+        torch.cuda.synchronize()
+        return int(self._tallies.sum())
+
+    def _run(self, case, results, tally, sabotage):
         case.launch()
-        assert case.count_wrong() == 0, str(case)
-        checked.append((case, [(result, result.clone()) for result in results]))
-    streams = [torch.cuda.Stream() for _ in range(2)]
-    tallies, made = torch.zeros(2, dtype=torch.int64, device=rank.device), Counter()
-    torch.cuda.synchronize()
-    for round_ in range(-(-calls // _INPUTS)):
-        for number in script.sample(range(len(checked)), len(checked)):
-            case, results = checked[number]
-            if delays.random() < 0.001:
-                time.sleep(0.002)
-            with torch.cuda.stream(streams[number % 2]):
-                case.launch()
-                made[str(case)] += 1
-                for result, expected in results:
-                    if sabotage and round_ == number == 0:
-                        result.view(-1)[0] += 1
-                    tallies[number % 2] += (result != expected).sum()
-                    result.fill_(torch.nan)
-    torch.cuda.synchronize()
+        self.made[str(case)] += 1
+        if sabotage:
+            results[0][0].view(-1)[0] = torch.nan
+        for result, expected in results:
+            tally += (result != expected).sum()
+            result.fill_(torch.nan)
+
+
+def soak(rank, calls, sabotage=False):
+    """This part alone, which emulated GPUs can run. Returns the calls of each kind, and the wrong values."""
+    streams = TwoStreams(rank, mailboxes := rank.mailboxes())
+    streams.run_to(calls, sabotage)
+    wrong = streams.count_wrong()
     mailboxes.abort_state.check()
-    return dict(made), int(tallies.sum())
-
-
-def main(calls, groups):
-    wrong = 0
-    with mps() as variables:
-        for ranks in groups:
-            results = Rig(real_ranks=range(8), mps=variables or {}).run(soak, ranks, calls, timeout=3600)
-            wrong += (found := sum(count for _, count in results))
-            print(json.dumps({"ranks": ranks, "calls": results[0][0], "wrong": found}), flush=True)
-    return wrong > 0
-
-
-if __name__ == "__main__":
-    from tests.collectives import (
-        soak_streams as importable,
-    )  # the ranks find functions by their module's name
-
-    sys.exit(importable.main(int(sys.argv[1]), [int(ranks) for ranks in sys.argv[2:]] or [2]))
+    return dict(streams.made), wrong

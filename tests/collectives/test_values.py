@@ -71,12 +71,14 @@ def test_a_rank_can_be_a_cpu_so_nothing_leans_on_a_shared_cache(emulated_gpus):
 @pytest.mark.parametrize("ranks", [2, 8])
 def test_a_short_soak_across_the_counters_wrap(real_gpus, ranks):
     count = 100_000 if real_gpus.mps or torch.cuda.device_count() >= ranks else 1000
-    assert real_gpus.run(soak.soak, ranks, count) == [(count, 0, True)] * ranks
+    for checked, wrong, wrapped, made in real_gpus.run(soak.soak, ranks, count):
+        assert (checked, wrong, wrapped) == (count, 0, True)
+        assert len(made) == 9 and min(made.values()) >= count // 500
 
 
 @pytest.mark.gpu
-def test_the_soak_sees_a_wrong_value(real_gpus):
-    assert real_gpus.run(soak.soak, 2, 1000, True) == [(1000, 1, True)] * 2
+def test_the_soak_sees_a_wrong_value_in_a_graph_and_one_on_a_stream(real_gpus):
+    assert [found[:3] for found in real_gpus.run(soak.soak, 2, 1000, True)] == [(1000, 2, True)] * 2
 
 
 def test_a_short_soak_of_the_norms_and_wires_finds_only_the_planted_value(rig):
