@@ -17,10 +17,12 @@ PROMPT = random.Random(0).choices(range(8, VOCABULARY), k=1500)
 _SIZE = {"vocab_size": VOCABULARY, "hidden_size": 1024, "num_hidden_layers": 4}
 _SIZE["layer_types"] = ["linear_attention", "full_attention"] * 2
 MODELS = {
-    "with-drafts": (checkpoints.SMALL["qwen3.5"]["text_config"], DRAFTS),
+    "with-drafts": (checkpoints.SMALL["qwen3.5"]["text_config"], 2, DRAFTS),
+    "in-two-stages": (checkpoints.SMALL["qwen3.5"]["text_config"], 4, ("-tp", "2", "-pp", "2")),
     # Every token takes every expert, so that rounding swaps none.
     "experts-in-parallel": (
         checkpoints.SMALL["qwen3.5-moe"] | {"num_experts_per_tok": 8},
+        2,
         ("--enable-expert-parallel",),
     ),
 }
@@ -36,19 +38,19 @@ def errors(server, reference):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_in_halves_a_hybrid_is_as_near_to_one_rank_as_it_is_whole(tmp_path, name):
-    config, flags = MODELS[name]
+    config, ranks, flags = MODELS[name]
     model = checkpoints.save(tmp_path / "model", config | _SIZE)
     members = {
         "tp1": Member(model, 1, flags=EAGER),
-        "whole": Member(model, 2, flags=flags + EAGER, variables=HOST | {"VLLM_OVERLAY_OVERLAP": "off"}),
-        "halves": Member(model, 2, flags=flags, variables=HOST),
+        "whole": Member(model, ranks, flags=flags + EAGER, variables=HOST | {"VLLM_OVERLAY_OVERLAP": "off"}),
+        "halves": Member(model, ranks, flags=flags, variables=HOST),
     }
     with server_pool.start(members, tmp_path) as servers:
         for server in servers.values():
             server.wait_until_ready()
         whole, halves = (errors(servers[side], servers["tp1"]) for side in ("whole", "halves"))
         print(f"reading and decoding are off by: whole {whole}, halves {halves}")
-        assert "vllm-overlay overlap: on from 256 tokens" in servers["halves"].log
+        assert servers["halves"].log.count("vllm-overlay overlap: on from 256 tokens") == ranks // 2
         assert [observe.reads_in_halves(servers[side], 700) for side in ("whole", "halves")] == [False, True]
         for ours, control in zip(halves, whole, strict=True):
             assert ours <= NOISE * control < 0.1
