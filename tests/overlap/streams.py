@@ -40,11 +40,8 @@ def install(cuda):
         finally:
             current.is_side = before
 
-    def note_sent(_):
-        events.append("sent")
-
     def make_stream(device=None, priority=0):
-        return SimpleNamespace(is_side=priority < 0, wait_stream=note_sent, wait_event=note_sent)
+        return SimpleNamespace(is_side=priority < 0, wait_event=lambda _: events.append("sent"))
 
     def make_event(enable_timing=False):
         event = SimpleNamespace(count=0)
