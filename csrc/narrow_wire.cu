@@ -73,6 +73,10 @@ class Cell {
 // are bare for the rest of the call.
 constexpr u32 kBareAbove = 12;
 
+// Blocks in lockstep would all sit in a barrier at once, with the link idle. So they start in this many waves, each
+// an empty step after the one before.
+constexpr u32 kWaves = 4;
+
 // A sum of Tiles, in fp32. It starts at minus zero, the one number that changes no other when it is added.
 template <class Format>
 class Sum {
@@ -97,11 +101,12 @@ __device__ void narrow_wire(const Group& group, const NarrowWire& job) {
   const u32 thread = (threadIdx.z * blockDim.y + threadIdx.y) * 32 + threadIdx.x;
   const u64 first = u64(blockIdx.x) * job.width, stride = u64(gridDim.x) * job.width;
   const int chunks = int((job.piece - first + stride - 1) / stride);
+  const int last = (group.rank + group.size - 1) % group.size;  // the owner of a step's last turn
   Channel channel(group, threadIdx.z == 0 ? threadIdx.y : group.rank, job.call);
   bool bare = false, verbatim = false;    // this step's rows, and the last part that this thread sent
   __shared__ bool twins_bare[kMaxRanks];  // their rows of the step before
 
-  for (int step = 0; step < chunks + 2; ++step) {
+  for (int step = -int(blockIdx.x * kWaves / gridDim.x); step < chunks + 2; ++step) {
     for (u32 offset = thread; offset < job.width; offset += threads) {
       auto exists = [&](int chunk) { return chunk >= 0 && first + chunk * stride + offset < job.piece; };
       auto index = [&](int owner, int chunk) { return owner * job.piece + first + chunk * stride + offset; };
@@ -114,28 +119,34 @@ __device__ void narrow_wire(const Group& group, const NarrowWire& job) {
       const int sent = step, summed = step - 1, fetched = step - 2;
       Sum<Format> sum;
 
-      // Each turn writes between its reads, so that both directions of the link stay busy. The parts come in rank
-      // order. The ranks take the owners in different orders, since reads of one line wait for each other.
+      // Each turn writes and then reads, so its writes go up the link while it waits. The sum's write has a read
+      // behind it too: the last fetch. The parts come in rank order. The ranks take the owners in different orders,
+      // since reads of one line wait for each other.
       for (int turn = 0; turn < group.size - 1; ++turn) {
         const int writer = turn + (turn >= group.rank), owner = (group.rank + 1 + turn) % group.size;
-        typename Cell<Wire>::Packet part = {}, theirs = {};
-        if (exists(summed)) part = cell(group.rank, writer, summed).load();
-        if (exists(fetched)) theirs = cell(owner, owner, fetched).load();
+        const bool fetches = exists(fetched) && owner != last;
         if (exists(sent)) {
           Tile tile = job.input[index(owner, sent)];
           verbatim = cell(owner, group.rank, sent).send(tile);
         }
+        typename Cell<Wire>::Packet part = {}, theirs = {};
+        if (exists(summed)) part = cell(group.rank, writer, summed).load();
+        if (fetches) theirs = cell(owner, owner, fetched).load();
         if (exists(summed)) {
           if (turn == group.rank) sum.add(job.input[index(group.rank, summed)]);
           sum.add(cell(group.rank, writer, summed).open(part));
         }
-        if (exists(fetched)) job.output[index(owner, fetched)] = cell(owner, owner, fetched).open(theirs);
+        if (fetches) job.output[index(owner, fetched)] = cell(owner, owner, fetched).open(theirs);
       }
       if (exists(summed)) {
         if (group.rank == group.size - 1) sum.add(job.input[index(group.rank, summed)]);
         Tile tile = sum.rounded();
         cell(group.rank, group.rank, summed).send(tile);
         job.output[index(group.rank, summed)] = tile;
+      }
+      if (exists(fetched)) {
+        const Cell<Wire> theirs = cell(last, last, fetched);
+        job.output[index(last, fetched)] = theirs.open(theirs.load());
       }
     }
     end_step(channel, bare, Wire::kLossless ? twins_bare : nullptr);
