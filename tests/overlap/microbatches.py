@@ -16,6 +16,11 @@ def _let_ours_win(host):
         host.tables[name] = make_table(timings)
 
 
+def widest_grid(rank):
+    algorithms = rank.overlay.host.algorithms["all_reduce"]
+    return max(each.setting for each in algorithms if each.name in ("pipelined", "packed"))
+
+
 def streams_of_our_kernels(rank, schedule):
     """For a whole step, a split one and a whole one again, the stream of each launch of ours."""
     from vllm.v1.worker import ubatching

@@ -14,9 +14,8 @@ FORCED = {"VLLM_OVERLAY_ALLREDUCE": "host"}
 @pytest.mark.parametrize(
     ("schedule", "variables", "split"),
     [
-        ("all-reduce-overlap", {}, []),
+        ("all-reduce-overlap", {}, ["comm"] * 2),
         ("all-reduce-overlap", FORCED, ["comm"] * 2),
-        ("all-reduce-overlap", {"VLLM_OVERLAY_WIRE": "int8"}, ["comm"] * 2),
         ("dispatch-combine-overlap", FORCED, []),
     ],
 )
@@ -25,6 +24,13 @@ def test_whole_steps_keep_them_and_a_split_step_has_them_on_one_stream(on_ranks,
     seen = on_ranks(microbatches.streams_of_our_kernels, scene, schedule)
     fuses_norm = schedule != "all-reduce-overlap"  # With one replica, vLLM splits no step for the other.
     assert seen == [([WHOLE, split, WHOLE], fuses_norm)] * 2
+
+
+@pytest.mark.parametrize(
+    ("parallel", "widest"), [(DBO | {"dbo_schedule": "all-reduce-overlap"}, 8), ({}, 32)]
+)
+def test_large_all_reduces_leave_most_sms_to_the_other_microbatch(on_ranks, parallel, widest):
+    assert on_ranks(microbatches.widest_grid, Scene(make_machine(2), parallel=parallel)) == [widest] * 2
 
 
 def test_with_batch_invariance_every_step_is_nccls(on_ranks):

@@ -74,9 +74,10 @@ def capture_a_graph(worker):
 
 
 def all_reduces_of_a_split_step(worker):
+    """One that is split to hide the experts' traffic, whose all-reduces keep to no one stream."""
     from vllm_overlay.worker import group
 
-    group.dbo_enabled = lambda *_: True
+    group.dbo_enabled = lambda schedule=None: schedule != "all-reduce-overlap"
     return all_reduces_in_a_graph(worker)
 
 

@@ -99,7 +99,7 @@ def test_between_two_pcie_cards_it_takes_the_sizes_that_it_wins_and_exports_no_t
     assert f"{CUSTOM} to " in ranks[0].log[-1]
 
 
-def test_the_steps_that_vllm_splits_have_it_as_on_stock(patched):
+def test_the_split_steps_that_our_kernels_cannot_take_have_it_as_on_stock(patched):
     scene = replace(race(3), config={"parallel_config.enable_dbo": True})
     for rank in patched(checks.all_reduces_of_a_split_step, scene):
         assert rank.kernels == [{"custom"}, {"nccl"}]

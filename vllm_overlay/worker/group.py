@@ -9,6 +9,7 @@ from vllm import envs
 from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.v1.worker.ubatching import dbo_enabled
 
+from vllm_overlay.collectives.algorithms import pipelined
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm, Run
 from vllm_overlay.collectives.autotune.set_up import Options, build_communicator, nccl_baselines
 from vllm_overlay.collectives.communicator import HostCommunicator
@@ -113,26 +114,21 @@ class Group:
             self.host.abort_state.halt_when_stopped()
 
     def _may_run(self, collective: str) -> bool:
-        """In a step that --enable-dbo splits, only the tensor-parallel all-reduces keep to one stream.
-
-        They run beside GEMMs there, and were timed alone. So they are ours only where the user has said so.
-        """
+        """In a step that --enable-dbo splits, only the tensor-parallel all-reduces keep to one stream."""
         if not dbo_enabled():
             return True
-        asked = self.plan.forced or self._settings.wire == "int8"
-        return (
-            asked and (self._kind, collective) == ("tp", "all_reduce") and dbo_enabled("all-reduce-overlap")
-        )
+        return (self._kind, collective) == ("tp", "all_reduce") and dbo_enabled("all-reduce-overlap")
 
     def _build_host_communicator(self, pynccl: Any, set_up: SetUp) -> HostCommunicator:
         with set_up.step("work out what it will send"):
             # Rank 0's hold. Replicas may have been started with other flags, and ranks with other variables.
             self._settings, same_bits = set_up.gather((read_settings(), envs.VLLM_BATCH_INVARIANT))[0]
+            split = bool(self._config and splits_steps(self._config))
             # In a split step a fused norm would take its fallback, which is slower than vLLM's own code.
-            fuse_norm = self._settings.fuse_norm and not (self._config and splits_steps(self._config))
+            fuse_norm = self._settings.fuse_norm and not split
             shapes = traffic.shapes(self._kind, self._config, set_up.size, fuse_norm)
             sizes = traffic.decode_sizes(self._kind, self._config, set_up.size)
-            self._shapes, sizes = set_up.gather((shapes, sizes))[0]
+            self._shapes, sizes, split = set_up.gather((shapes, sizes, split))[0]
         # Batch invariance needs one order of summing at every size, which only our kernels keep.
         baselines = {} if self.plan.forced or same_bits else nccl_baselines(pynccl, self._device_group)
         options = Options(
@@ -145,6 +141,7 @@ class Group:
             islands=self.plan.peer_islands,
             same_bits=same_bits,
             wire=self._settings.wire if self._kind == "tp" else "exact",
+            grids=pipelined.NARROW_GRIDS if split else pipelined.GRIDS,
             extra_sizes=sizes,
             extra_algorithms=self._vllms_algorithms(set_up, baselines),
         )

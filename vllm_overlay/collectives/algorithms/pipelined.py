@@ -15,6 +15,8 @@ from vllm_overlay.utils.sizes import cdiv
 SLOTS = 2
 WARPS = 16
 GRIDS = (2, 4, 8, 16, 32)
+NARROW_GRIDS = (2, 4, 8)
+"""For calls that are timed alone but run beside a GEMM, from which each block takes a whole SM."""
 
 
 class Pipelined(Job):

@@ -54,6 +54,8 @@ class Options:
     same_bits: bool = False
     """Whether every size must sum in one order."""
     wire: Wire = "exact"
+    grids: tuple[int, ...] = pipelined.GRIDS
+    """Those that the kernels for large tensors may take."""
     cached: bool = True
     extra_sizes: Mapping[str, Sequence[int]] = field(default_factory=dict)
     """By collective, the bytes that this server will often send. Those within its own sizes are timed."""
@@ -130,14 +132,14 @@ def _tested_transfers(mailboxes: Mailboxes, options: Options, set_up: SetUp) -> 
     engine = CopyEngine(set_up, mailboxes)
     kernel = partial(pipelined.algorithms, mailboxes, engine.memory)
     _test_transfers(mailboxes, engine.algorithms((_TEST_CHUNK,)) + kernel((2,), _TEST_CHUNK // 8), set_up)
-    found = engine.algorithms() + kernel()
+    found = engine.algorithms() + kernel(options.grids)
     for wire in narrow_wire.WIRES:
         if FORMATS[options.shapes.dtype] in wire.formats and (
             wire.name == options.wire or not wire.lossy_sum
         ):
             kernel = partial(narrow_wire.algorithms, wire, mailboxes, engine.memory)
             test = partial(_test_transfers, mailboxes, kernel((2,), _TEST_CHUNK // 8))
-            found += kernel() if set_up.optional(f"the {wire.name} wire", test) else []
+            found += kernel(options.grids) if set_up.optional(f"the {wire.name} wire", test) else []
     return found
 
 
