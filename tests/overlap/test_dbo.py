@@ -8,6 +8,7 @@ from tests.worker import checks
 from tests.worker.ranks import Scene
 
 DBO, WHOLE = {"enable_dbo": True}, ["compute"] * 2
+FOR_EXPERTS = {"dbo_schedule": "dispatch-combine-overlap"}
 FORCED = {"VLLM_OVERLAY_ALLREDUCE": "host"}
 
 
@@ -27,7 +28,8 @@ def test_whole_steps_keep_them_and_a_split_step_has_them_on_one_stream(on_ranks,
 
 
 @pytest.mark.parametrize(
-    ("parallel", "widest"), [(DBO | {"dbo_schedule": "all-reduce-overlap"}, 8), ({}, 32)]
+    ("parallel", "widest"),
+    [(DBO | {"dbo_schedule": "all-reduce-overlap"}, 8), (DBO | FOR_EXPERTS, 32), ({}, 32)],
 )
 def test_large_all_reduces_leave_most_sms_to_the_other_microbatch(on_ranks, parallel, widest):
     assert on_ranks(microbatches.widest_grid, Scene(make_machine(2), parallel=parallel)) == [widest] * 2

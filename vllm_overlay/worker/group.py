@@ -124,11 +124,13 @@ class Group:
             # Rank 0's hold. Replicas may have been started with other flags, and ranks with other variables.
             self._settings, same_bits = set_up.gather((read_settings(), envs.VLLM_BATCH_INVARIANT))[0]
             split = bool(self._config and splits_steps(self._config))
+            schedule = self._config.parallel_config.dbo_schedule if self._config else None
+            beside_gemms = split and (self._kind, schedule) == ("tp", "all-reduce-overlap")
             # In a split step a fused norm would take its fallback, which is slower than vLLM's own code.
             fuse_norm = self._settings.fuse_norm and not split
             shapes = traffic.shapes(self._kind, self._config, set_up.size, fuse_norm)
             sizes = traffic.decode_sizes(self._kind, self._config, set_up.size)
-            self._shapes, sizes, split = set_up.gather((shapes, sizes, split))[0]
+            self._shapes, sizes, beside_gemms = set_up.gather((shapes, sizes, beside_gemms))[0]
         # Batch invariance needs one order of summing at every size, which only our kernels keep.
         baselines = {} if self.plan.forced or same_bits else nccl_baselines(pynccl, self._device_group)
         options = Options(
@@ -141,7 +143,7 @@ class Group:
             islands=self.plan.peer_islands,
             same_bits=same_bits,
             wire=self._settings.wire if self._kind == "tp" else "exact",
-            grids=pipelined.NARROW_GRIDS if split else pipelined.GRIDS,
+            grids=pipelined.NARROW_GRIDS if beside_gemms else pipelined.GRIDS,
             extra_sizes=sizes,
             extra_algorithms=self._vllms_algorithms(set_up, baselines),
         )
