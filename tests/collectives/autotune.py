@@ -5,7 +5,6 @@ import logging
 import os
 import threading
 import time
-from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -15,14 +14,12 @@ import torch
 import torch.distributed as dist
 
 from tests.collectives.values import assert_sum, draw
-from tests.collectives.wire_quality import share_that_packs
 from tests.support.fake_nvml import FakeNvml, make_machine, with_gpu
 from tests.support.rigs import islands_of, shrink_start_up
 from vllm_overlay.collectives import reference
 from vllm_overlay.collectives.algorithms import pipelined
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm
 from vllm_overlay.collectives.autotune import set_up as autotune
-from vllm_overlay.collectives.autotune import timing
 from vllm_overlay.collectives.autotune.table import make_table
 from vllm_overlay.collectives.autotune.timing import time_algorithms
 from vllm_overlay.collectives.ops import add_norm, all_reduce, gather_scatter, qk_norm
@@ -156,31 +153,6 @@ def on_a_link(rank, gigabytes_a_second, ranks, lead):
         return time_algorithms(set_up, launcher, algorithms, lambda size: (size,), sizes, ALL_REDUCE.budget)
 
     return portable(make_table(rank.vote.set_up("timings", measure))), rank.fake.milliseconds / 1000
-
-
-def with_data_that_do_not_pack(rank, unpackable):
-    """Returns what 2, 4 and 8 MiB take. Below 8, such data take `unpackable` of duplex's time, in turn."""
-    sizes, timed, time_calls = [2 << 20, 4 << 20, 8 << 20], Counter(), timing.time_calls
-
-    def count_timings(set_up, calls, *more, **named):
-        timed[next(iter(calls.values())).args[1]] += len(calls) > 1
-        return time_calls(set_up, calls, *more, **named)
-
-    def packed(numbers, size):
-        shares = [0.8, *(unpackable * 2 if size < sizes[-1] else [1, 1])]
-        rank.fake.spend(0.8 if share_that_packs(numbers) > 0.1 else shares[timed[size] - 1])
-
-    def measure(set_up):
-        launcher = Launcher(set_up, rank.device, AbortState(set_up, range(rank.size), 60), KERNELS)
-        duplex = Algorithm("duplex", lambda *_: rank.fake.spend(1))
-        algorithms = [duplex, Algorithm("packed", packed, for_large_tensors=True, narrow_wire=True)]
-        return time_algorithms(
-            set_up, launcher, algorithms, lambda size: (torch.randn(3200).bfloat16(), size), sizes, 10
-        )
-
-    timing.time_calls = count_timings
-    table = make_table(rank.vote.set_up("timings", measure))
-    return [table.choose(size).name for size in sizes]
 
 
 def out_of_memory_while_timing(rank):

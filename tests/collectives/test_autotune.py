@@ -50,18 +50,6 @@ def test_prefill_goes_to_whichever_is_faster_however_slow_the_link(emulated_gpus
         assert not table.choose(2048).is_baseline
 
 
-@pytest.mark.parametrize(
-    ("unpackable", "at_2_mib"),
-    [([1.04], "packed"), ([1.06], "duplex"), ([1.5, 1.0], "packed")],
-    ids=["within the bound", "past it", "past it once, by noise"],
-)
-def test_packing_takes_a_size_only_if_data_that_do_not_pack_lose_at_most_5_percent(
-    emulated_gpus, unpackable, at_2_mib
-):
-    chosen = emulated_gpus.run(autotune.with_data_that_do_not_pack, 2, unpackable)
-    assert chosen == [[at_2_mib, at_2_mib, "packed"]] * 2
-
-
 def test_the_servers_own_sizes_and_algorithms_join_the_race_within_their_limits(emulated_gpus):
     timed, table = emulated_gpus.run(autotune.with_extras, 2)[0]
     assert timed == {256: True, 640: True, 1000: True, 2048: False}
@@ -129,7 +117,7 @@ def test_the_setting_that_won_the_timing_is_checked(emulated_gpus, winner, serve
 
 def test_a_wrong_duplex_kernel_costs_only_itself(emulated_gpus):
     (methods, [line]), other = emulated_gpus.run(autotune.with_a_wrong_duplex, 2)
-    assert methods == HOST_METHODS - {"duplex"} | {"packed one-shot"} and other == (methods, [])
+    assert methods == HOST_METHODS - {"duplex"} and other == (methods, [])
     assert line.startswith("All ranks go without the duplex kernels, because rank 1 could not get right")
 
 

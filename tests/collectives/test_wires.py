@@ -13,7 +13,6 @@ from vllm_overlay.collectives.runtime.layout import inbox_bytes
 from vllm_overlay.plan.decide import MAX_RANKS
 
 HALVES = (torch.bfloat16, torch.float16)
-EXACT = {"packed", "packed one-shot"}
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
@@ -33,16 +32,12 @@ def test_a_thread_may_take_several_tiles_of_a_chunk(rig):
         ("narrow_wire.cu", "if (header != kVerbatim) Wire::unpack(tile, header);", ""),
         ("narrow_wire.cu", "bare_ ? kVerbatim : load_system", "load_system"),
         ("narrow_wire.cu", "Wire::kLossless && twins_bare[writer]", "bare"),
-        ("packed_pair.cu", "own_fourth = next.at[Wire::kVectors], ", ""),
-        ("packed_pair.cu", "kHeaderBits = 9", "kHeaderBits = 8"),
     ],
     ids=[
         "exponents that do not fit",
         "an owner that does not unpack",
         "a bare row's headers are read",
         "a rank takes the others' rows to be like its own",
-        "a pair that sends no fourth vectors",
-        "a pair that takes large exponents for verbatim tiles",
     ],
 )
 def test_that_check_catches_a_planted_bug(bug, tmp_path):
@@ -85,9 +80,9 @@ def test_int8_costs_a_trained_model_little(real_gpus, model):
 @pytest.mark.parametrize(
     ("options", "names", "said"),
     [
-        ({}, EXACT, None),
-        ({"wire": "int8"}, EXACT | {"int8"}, "int8 has no effect: it was no faster here"),
-        ({"wire": "int8", "same_bits": True}, EXACT, "int8 has no effect: VLLM_BATCH_INVARIANT"),
+        ({}, {"packed"}, None),
+        ({"wire": "int8"}, {"packed", "int8"}, "int8 has no effect: it was no faster here"),
+        ({"wire": "int8", "same_bits": True}, {"packed"}, "int8 has no effect: VLLM_BATCH_INVARIANT"),
     ],
     ids=["exact", "int8", "batch invariance"],
 )
@@ -110,4 +105,4 @@ def test_a_server_that_takes_int8_says_so_and_keeps_small_messages_exact(emulate
 def test_a_wire_that_fails_its_self_test_is_left_out_alone(tmp_path):
     rig = Rig(emulator.build(tmp_path, ("wire.cuh", "(1.f / 127)", "(1.f / 150)")))
     (found, log), _ = rig.run(autotune.with_a_wire, 2, {"wire": "int8"})
-    assert found == EXACT and log[0].startswith("All ranks go without the int8 wire, because rank 0")
+    assert found == {"packed"} and log[0].startswith("All ranks go without the int8 wire, because rank 0")

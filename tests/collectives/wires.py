@@ -8,7 +8,7 @@ import torch
 
 from tests.collectives.values import assert_sum, draw
 from vllm_overlay.collectives import reference
-from vllm_overlay.collectives.algorithms import narrow_wire, packed_pair
+from vllm_overlay.collectives.algorithms import narrow_wire
 from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
 from vllm_overlay.collectives.runtime.launcher import FORMATS
 
@@ -46,8 +46,6 @@ def all_bit_patterns(ranks):
 def _algorithms(rank, mailboxes, wire):
     shapes = [((1, 2), 1024)] if rank.small else [((3,), 1024), ((8, 48), 16 << 10)]
     found = [narrow_wire.algorithms(wire, mailboxes, rank.copy_engine.memory, *shape) for shape in shapes]
-    if wire is narrow_wire.PACKED and rank.size == packed_pair.RANKS:
-        found.append(packed_pair.algorithms(mailboxes, rank.copy_engine.memory, (1, 3, 32)))
     return ALL_REDUCE.large_algorithms(mailboxes, chain(*found))
 
 
@@ -90,7 +88,6 @@ def both_wires(rank, deadline=60):
             wrong = reference.count_differences(results[-1], expected)
             assert wrong == 0, f"{wrong} values are wrong: {algorithm}, {dtype}, {count}"
     parts = all_bit_patterns(rank.size)
-    for algorithm in {each.name: each for each in _algorithms(rank, mailboxes, narrow_wire.PACKED)}.values():
-        assert_sum(_sum(rank, algorithm, parts), parts, f"every bf16 by {algorithm}")
+    assert_sum(_sum(rank, _algorithms(rank, mailboxes, narrow_wire.PACKED)[-1], parts), parts, "every bf16")
     mailboxes.abort_state.check()
     return hash(tuple(torch.cat([result.view(torch.uint8) for result in results]).tolist()))

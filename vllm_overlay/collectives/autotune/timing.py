@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from vllm_overlay.collectives.algorithms.algorithm import LARGE_BYTES, Algorithm
-from vllm_overlay.collectives.algorithms.narrow_wire import make_unpackable
 from vllm_overlay.collectives.autotune.table import BANDWIDTH_BOUND, Times, Timings
 from vllm_overlay.collectives.runtime.launcher import Launcher
 from vllm_overlay.distributed.vote import SetUp
@@ -32,8 +31,6 @@ _HOPELESS = 1.5
 """An algorithm that far behind the best is not tried on larger sizes, unless it may yet catch up."""
 _DELAYS_TO = 256 << 10
 """Up to this size several poll delays are tried."""
-_UNPACKABLE = 1.05
-"""How much slower packing may make a size for data that do not pack."""
 
 
 def time_calls(
@@ -79,10 +76,8 @@ def time_algorithms(
             if size < LARGE_BYTES and budget < -_OVERRUN:
                 continue
             due = [each for each in trying if _is_timed_at(each, size)]
-            repeats, operands = _repeats(size, min(times.values())), operands_of(size)
-            times = _time_size(set_up, due, operands, repeats)
-            timings[size] = _without_costly_packing(set_up, times, operands, repeats)
-            del operands
+            repeats = _repeats(size, min(times.values()))
+            timings[size] = times = _time_size(set_up, due, operands_of(size), repeats)
             trying = [each for settings in families for each in _worth_trying_next(settings, times, size)]
             launcher.abort_state.check()
             budget -= _seconds(times.values(), repeats)
@@ -124,25 +119,6 @@ def _time_size(
         for each, eagerly in time_calls(set_up, slow_to_launch, repeats, 1, eager=True).items():
             times[each] = max(times[each], eagerly)
     return times
-
-
-def _without_costly_packing(set_up: SetUp, times: Times, operands: Sequence[Any], repeats: int) -> Times:
-    """Leaves out the algorithms that pack, if data that do not would pay too much for it.
-
-    One must fail twice, since noise would otherwise cost every later start its gain.
-    """
-    ranked = sorted(times, key=times.__getitem__)
-    plain = next((each for each in ranked if not each.narrow_wire), None)
-    if plain is None:
-        return times
-    costly = list({each.name: each for each in reversed(ranked) if each.packs}.values())  # the best settings
-    for _ in range(2):
-        if costly:
-            make_unpackable(operands[0])
-            unpacked = _time_size(set_up, [plain, *costly], operands, repeats)
-            costly = [each for each in costly if unpacked[each] > unpacked[plain] * _UNPACKABLE]
-    names = {each.name for each in costly}
-    return {each: time for each, time in times.items() if each.name not in names}
 
 
 def _repeats(size: int, microseconds: float) -> int:
