@@ -104,6 +104,13 @@ class Channel {
     return stopped_ || length == 0 ? Vector{} : read(length);
   }
 
+  // A `receive` from a peer in two halves. The first poll is in flight between them, beside other channels' reads.
+  __device__ Vector peek(int length) const { return length && used(length) ? load_system(arrival()) : Vector{}; }
+
+  __device__ Vector receive_peeked(Vector peeked, int length) {
+    return stopped_ || length == 0 ? Vector{} : read(length, peeked, has_tags(peeked, tag()));
+  }
+
  private:
   struct Patience {
     u64 deadline_resets = 0, reset_at = 0;
@@ -119,10 +126,9 @@ class Channel {
     if (used(length)) store_system(slot(group_.outboxes[peer_], group_.rank), with_lowest_bits(mine, tag(), tag()));
   }
 
-  __device__ Vector read(int length) {
+  __device__ Vector read(int length, Vector theirs = {}, bool arrived = false) {
     const u32 expected = op_tag();
-    Vector theirs = {};
-    Fault fault = await(used(length) ? slot(group_.inboxes[peer_], peer_) : nullptr, tag(), theirs);
+    Fault fault = await(used(length) && !arrived ? arrival() : nullptr, tag(), theirs);
     sent_ += used(length);
     if (!fault && __any_sync(kAllLanes, lane_ == 0 && (u32(theirs.low) & ~1u) != expected)) fault = kOtherCall;
     if (fault) {
@@ -138,6 +144,9 @@ class Channel {
     return {(value.low & ~1ull) | low, (value.high & ~1ull) | high};
   }
 
+  __device__ bool has_tags(Vector value, u64 tag) const { return (value.low & 1) == tag && (value.high & 1) == tag; }
+  __device__ const Vector* arrival() const { return slot(group_.inboxes[peer_], peer_); }
+
   __device__ Vector* slot(Vector* inbox, int writer) const {
     return inbox + ((warp_group_ * group_.size + writer) * kSlots + sent_ % kSlots) * 32 + lane_;
   }
@@ -147,7 +156,7 @@ class Channel {
     auto arrived = [&] {
       if (from) {
         value = load_system(from);
-        if ((value.low & 1) == tag && (value.high & 1) == tag) from = nullptr;
+        if (has_tags(value, tag)) from = nullptr;
       }
       return !__any_sync(kAllLanes, from != nullptr);
     };

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +15,14 @@ import torch
 import torch.distributed as dist
 
 from tests.collectives.values import assert_sum, draw
+from tests.collectives.wire_quality import share_that_packs
 from tests.support.fake_nvml import FakeNvml, make_machine, with_gpu
 from tests.support.rigs import islands_of, shrink_start_up
 from vllm_overlay.collectives import reference
 from vllm_overlay.collectives.algorithms import pipelined
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm
 from vllm_overlay.collectives.autotune import set_up as autotune
+from vllm_overlay.collectives.autotune import timing
 from vllm_overlay.collectives.autotune.table import make_table
 from vllm_overlay.collectives.autotune.timing import time_algorithms
 from vllm_overlay.collectives.ops import add_norm, all_reduce, gather_scatter, qk_norm
@@ -153,6 +156,40 @@ def on_a_link(rank, gigabytes_a_second, ranks, lead):
         return time_algorithms(set_up, launcher, algorithms, lambda size: (size,), sizes, ALL_REDUCE.budget)
 
     return portable(make_table(rank.vote.set_up("timings", measure))), rank.fake.milliseconds / 1000
+
+
+def with_data_that_do_not_pack(rank, unpackable, fallback):
+    """Times 2, 8 and 24 MiB, and returns the table. Duplex takes 1 ms a MiB, and packing 0.8.
+
+    On data that do not pack it takes `unpackable[MiB]` instead: one figure for each time that it is timed.
+    """
+    timed, time_calls = Counter(), timing.time_calls
+
+    def count_timings(set_up, calls, *more, **named):
+        numbers, size = next(iter(calls.values())).args
+        timed[size] += share_that_packs(numbers) < 0.1
+        return time_calls(set_up, calls, *more, **named)
+
+    def modelled(name, time, **properties):
+        return Algorithm(name, lambda _, size: rank.fake.spend(time(size) * (size >> 20)), **properties)
+
+    def packed(size):
+        return unpackable[size >> 20][timed[size] - 1] if timed[size] else 0.8
+
+    def measure(set_up):
+        launcher = Launcher(set_up, rank.device, AbortState(set_up, range(rank.size), 60), KERNELS)
+        algorithms = [
+            modelled("duplex", lambda _: 1),
+            modelled("packed", packed, for_large_tensors=True, narrow_wire=True),
+            *([modelled("NCCL", lambda _: 1.2, is_fallback=True, is_baseline=True)] if fallback else []),
+        ]
+        sizes = [mib << 20 for mib in unpackable]
+        return time_algorithms(
+            set_up, launcher, algorithms, lambda size: (torch.randn(3200).bfloat16(), size), sizes, 10
+        )
+
+    timing.time_calls = count_timings
+    return str(make_table(rank.vote.set_up("timings", measure)))
 
 
 def out_of_memory_while_timing(rank):

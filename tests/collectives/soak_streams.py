@@ -6,7 +6,7 @@ from collections import Counter
 
 import torch
 
-from vllm_overlay.collectives.algorithms import narrow_wire, pipelined
+from vllm_overlay.collectives.algorithms import narrow_wire, packed_pair, pipelined
 from vllm_overlay.collectives.autotune.self_test import Case
 from vllm_overlay.collectives.ops.add_norm import ADD_NORM
 from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
@@ -25,6 +25,8 @@ def _cases(rank, mailboxes):
     transfers = pipelined.algorithms(mailboxes, *shape)
     for wire in narrow_wire.WIRES:
         transfers += narrow_wire.algorithms(wire, mailboxes, *shape)
+    if rank.size == packed_pair.RANKS:
+        transfers += packed_pair.algorithms(mailboxes, (2 if rank.small else 16,))
     kinds = [(ALL_REDUCE, each, large) for each in ALL_REDUCE.large_algorithms(mailboxes, transfers)]
     for norm in (ADD_NORM, QK_NORM):
         kinds += [(norm, each, norm.token_bytes(shapes)) for each in norm.mailbox_algorithms(mailboxes)]

@@ -50,6 +50,24 @@ def test_prefill_goes_to_whichever_is_faster_however_slow_the_link(emulated_gpus
         assert not table.choose(2048).is_baseline
 
 
+@pytest.mark.parametrize("fallback", [True, False], ids=["beside NCCL", "alone"])
+@pytest.mark.parametrize(
+    ("at_2", "at_8", "at_24", "table"),
+    [
+        ([1.04], [1.04], [1.04], "packed at every size"),
+        ([1.06, 1.06], [1], [1], "duplex below 8 MiB, packed above"),
+        ([1], [1], [1.06, 1.06], "packed to 8 MiB, duplex above"),
+        ([1.5, 1], [1.5, 1], [1.5, 1], "packed at every size"),
+    ],
+    ids=["within the bound", "past it when small", "past it when large", "past it once, by noise"],
+)
+def test_packing_takes_a_size_only_if_data_that_do_not_pack_lose_at_most_5_percent(
+    emulated_gpus, fallback, at_2, at_8, at_24, table
+):
+    unpackable = {2: at_2, 8: at_8, 24: at_24}
+    assert emulated_gpus.run(autotune.with_data_that_do_not_pack, 2, unpackable, fallback) == [table] * 2
+
+
 def test_the_servers_own_sizes_and_algorithms_join_the_race_within_their_limits(emulated_gpus):
     timed, table = emulated_gpus.run(autotune.with_extras, 2)[0]
     assert timed == {256: True, 640: True, 1000: True, 2048: False}
@@ -117,7 +135,7 @@ def test_the_setting_that_won_the_timing_is_checked(emulated_gpus, winner, serve
 
 def test_a_wrong_duplex_kernel_costs_only_itself(emulated_gpus):
     (methods, [line]), other = emulated_gpus.run(autotune.with_a_wrong_duplex, 2)
-    assert methods == HOST_METHODS - {"duplex"} and other == (methods, [])
+    assert methods == HOST_METHODS - {"duplex"} | {"packed one-shot"} and other == (methods, [])
     assert line.startswith("All ranks go without the duplex kernels, because rank 1 could not get right")
 
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from vllm_overlay import resources
-from vllm_overlay.collectives.algorithms import pipelined
+from vllm_overlay.collectives.algorithms import packed_pair, pipelined
 from vllm_overlay.collectives.ops import qk_norm
 from vllm_overlay.collectives.ops.registry import KERNELS
 from vllm_overlay.collectives.runtime import compiler, layout
@@ -26,6 +26,7 @@ OWN_CONSTANTS = {
     "all_reduce": {"kDuplexChannels": layout.MAX_WARP_GROUPS // layout.MAX_DUPLEX_WARP_GROUPS},
     "qk_norm": {"kTokensPerMessage": qk_norm.TOKENS_PER_MESSAGE},
     "narrow_wire": {"sizeof(Tile)": layout.TILE_BYTES},
+    "packed_pair": {"kPairChannels": packed_pair.CHANNELS},
     "pipelined": {"kPipelineSlots": pipelined.SLOTS, "kPipelineWarps": pipelined.WARPS},
 }
 

@@ -73,7 +73,7 @@ def test_a_short_soak_across_the_counters_wrap(real_gpus, ranks):
     count = 100_000 if real_gpus.mps or torch.cuda.device_count() >= ranks else 1000
     for checked, wrong, wrapped, made in real_gpus.run(soak.soak, ranks, count):
         assert (checked, wrong, wrapped) == (count, 0, True)
-        assert len(made) == 9 and min(made.values()) >= count // 500
+        assert len(made) == (10 if ranks == 2 else 9) and min(made.values()) >= count // 500
 
 
 @pytest.mark.gpu
@@ -84,7 +84,7 @@ def test_the_soak_sees_a_wrong_value_in_a_graph_and_one_on_a_stream(real_gpus):
 def test_a_short_soak_of_the_norms_and_wires_finds_only_the_planted_value(rig):
     calls = 8 if rig.emulator else 1000
     for made, wrong in rig.run(soak_streams.soak, 2, calls, True):
-        assert list(made.values()) == [calls] * 9 and wrong == 1
+        assert list(made.values()) == [calls] * 10 and wrong == 1
 
 
 @pytest.mark.gpu

@@ -9,10 +9,10 @@ from tests.support.models import CHAT_MODEL
 from tests.support.rigs import Rig
 from vllm_overlay.bench.ranks import RankFailed
 from vllm_overlay.collectives import reference
-from vllm_overlay.collectives.runtime.layout import inbox_bytes
-from vllm_overlay.plan.decide import MAX_RANKS
+from vllm_overlay.collectives.runtime.layout import INBOX_BYTES
 
 HALVES = (torch.bfloat16, torch.float16)
+EXACT = {"packed", "packed one-shot"}
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
@@ -43,6 +43,30 @@ def test_a_thread_may_take_several_tiles_of_a_chunk(rig):
 def test_that_check_catches_a_planted_bug(bug, tmp_path):
     with pytest.raises(RankFailed, match="values are wrong"):
         Rig(emulator.build(tmp_path, bug)).run(wires.both_wires, 2)
+
+
+def test_a_pair_may_turn_bare_at_any_turn(rig):
+    rig.run(wires.with_a_pair_of_many_turns, 2)
+
+
+@pytest.mark.parametrize(
+    "bug",
+    [
+        ("packed_pair.cu", "own_fourth = next.at[3], ", ""),
+        ("packed_pair.cu", "kHeaderBits = 9", "kHeaderBits = 8"),
+        ("packed_pair.cu", "min(bare_from, turn + 2)", "min(bare_from, turn + 1)"),
+        ("mailbox.cuh", "has_tags(peeked, tag())", "true"),
+    ],
+    ids=[
+        "no fourth vectors",
+        "large exponents are taken for verbatim tiles",
+        "a turn that went packed is read bare",
+        "a peek that came too early is believed",
+    ],
+)
+def test_the_check_of_a_pair_catches_a_planted_bug(bug, tmp_path):
+    with pytest.raises(RankFailed, match=r"values are wrong|different collectives"):
+        Rig(emulator.build(tmp_path, bug)).run(wires.with_a_pair_of_many_turns, 2, 5)
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -80,9 +104,9 @@ def test_int8_costs_a_trained_model_little(real_gpus, model):
 @pytest.mark.parametrize(
     ("options", "names", "said"),
     [
-        ({}, {"packed"}, None),
-        ({"wire": "int8"}, {"packed", "int8"}, "int8 has no effect: it was no faster here"),
-        ({"wire": "int8", "same_bits": True}, {"packed"}, "int8 has no effect: VLLM_BATCH_INVARIANT"),
+        ({}, EXACT, None),
+        ({"wire": "int8"}, EXACT | {"int8"}, "int8 has no effect: it was no faster here"),
+        ({"wire": "int8", "same_bits": True}, EXACT, "int8 has no effect: VLLM_BATCH_INVARIANT"),
     ],
     ids=["exact", "int8", "batch invariance"],
 )
@@ -93,7 +117,7 @@ def test_int8_races_only_when_asked(emulated_gpus, options, names, said):
 
 def test_a_rank_takes_under_64_mib_of_the_hosts_memory_and_of_the_gpus(emulated_gpus):
     (staging, landing), _ = emulated_gpus.run(wires.memory_for_large_tensors, 2)
-    assert max(staging, landing) + inbox_bytes(MAX_RANKS) <= 64 << 20
+    assert max(staging, landing) + INBOX_BYTES <= 64 << 20
 
 
 def test_a_server_that_takes_int8_says_so_and_keeps_small_messages_exact(emulated_gpus):
@@ -105,4 +129,4 @@ def test_a_server_that_takes_int8_says_so_and_keeps_small_messages_exact(emulate
 def test_a_wire_that_fails_its_self_test_is_left_out_alone(tmp_path):
     rig = Rig(emulator.build(tmp_path, ("wire.cuh", "(1.f / 127)", "(1.f / 150)")))
     (found, log), _ = rig.run(autotune.with_a_wire, 2, {"wire": "int8"})
-    assert found == {"packed"} and log[0].startswith("All ranks go without the int8 wire, because rank 0")
+    assert found == EXACT and log[0].startswith("All ranks go without the int8 wire, because rank 0")

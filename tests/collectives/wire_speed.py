@@ -2,8 +2,8 @@
 
 usage: python -m tests.collectives.wire_speed FILE [RANKS ...]
 
-FILE keeps the trained model's activations, and is made if it is absent. Each algorithm takes the grid that is
-fastest on normal numbers, as in autotune.
+FILE keeps the trained model's activations, and is made if it is absent. Each algorithm takes the setting that
+is fastest on normal numbers, as in autotune.
 """
 
 import json
@@ -16,13 +16,15 @@ import torch
 from tests.support.rigs import Rig
 from vllm_overlay.bench.ranks import mps
 from vllm_overlay.collectives import reference
-from vllm_overlay.collectives.algorithms import narrow_wire, pipelined
+from vllm_overlay.collectives.algorithms import narrow_wire, packed_pair, pipelined
 from vllm_overlay.collectives.autotune.timing import time_calls
 from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
+from vllm_overlay.collectives.ops.collective import DUPLEX_TURNS
 from vllm_overlay.utils import device as gpu
 
 _SPLIT, _EVERY = 8, 50
 _VERBATIM = (5, 10, 50, 100)
+_SIZES = (1 << 20, 3 << 20, 24 << 20)
 
 
 def record(path):
@@ -54,7 +56,11 @@ def time_wires(rank, path, sizes):
     """Gives a row of microseconds for each size and algorithm."""
     mailboxes = rank.mailboxes()
     ways = [pipelined.algorithms, *(partial(narrow_wire.algorithms, wire) for wire in narrow_wire.WIRES)]
-    ways = [ALL_REDUCE.large_algorithms(mailboxes, way(mailboxes, rank.copy_engine.memory)) for way in ways]
+    ways = [way(mailboxes, rank.copy_engine.memory) for way in ways]
+    if rank.size == packed_pair.RANKS:
+        ways.append(packed_pair.algorithms(mailboxes))
+    ways = [ALL_REDUCE.large_algorithms(mailboxes, transfers) for transfers in ways]
+    ways.append(ALL_REDUCE.duplex_algorithms(mailboxes, DUPLEX_TURNS))
 
     def rows(set_up):
         for size in sizes:
@@ -79,7 +85,7 @@ def main(path, groups):
     with mps() as variables:
         rig = Rig(real_ranks=range(8), mps=variables or {})
         for ranks in groups:
-            print(*map(json.dumps, rig.run(time_wires, ranks, path, (3 << 20, 24 << 20))[0]), sep="\n")
+            print(*map(json.dumps, rig.run(time_wires, ranks, path, _SIZES)[0]), sep="\n")
 
 
 if __name__ == "__main__":

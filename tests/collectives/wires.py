@@ -8,7 +8,7 @@ import torch
 
 from tests.collectives.values import assert_sum, draw
 from vllm_overlay.collectives import reference
-from vllm_overlay.collectives.algorithms import narrow_wire
+from vllm_overlay.collectives.algorithms import narrow_wire, packed_pair
 from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
 from vllm_overlay.collectives.runtime.launcher import FORMATS
 
@@ -46,6 +46,8 @@ def all_bit_patterns(ranks):
 def _algorithms(rank, mailboxes, wire):
     shapes = [((1, 2), 1024)] if rank.small else [((3,), 1024), ((8, 48), 16 << 10)]
     found = [narrow_wire.algorithms(wire, mailboxes, rank.copy_engine.memory, *shape) for shape in shapes]
+    if wire is narrow_wire.PACKED and rank.size == packed_pair.RANKS:
+        found.append(packed_pair.algorithms(mailboxes, (2,) if rank.small else (2, 8, 32)))
     return ALL_REDUCE.large_algorithms(mailboxes, chain(*found))
 
 
@@ -71,6 +73,17 @@ def with_several_tiles_a_thread(rank):
     assert_sum(_sum(rank, algorithm, parts), parts, str(algorithm))
 
 
+def with_a_pair_of_many_turns(rank, deadline=60):
+    """As in serving. The warps turn bare at once, midway, for one rank's tiles alone, or never."""
+    mailboxes, parts = rank.mailboxes(deadline=deadline), tiles(0, 2, 32 * 2700 + 5, torch.bfloat16)
+    [algorithm] = ALL_REDUCE.large_algorithms(mailboxes, packed_pair.algorithms(mailboxes, (1,)))
+    packing, of_one = (mostly_packing(parts, torch.arange(ranks)) for ranks in (2, 1))
+    midway = torch.where(torch.arange(parts.shape[1]) < 32 * 700, packing, parts)
+    for each in (parts, midway, of_one, packing):
+        assert_sum(_sum(rank, algorithm, each), each, str(algorithm))
+    mailboxes.abort_state.check()
+
+
 def both_wires(rank, deadline=60):
     """Returns the results' bits. The packed wire must give the exact sum, and int8 its reference's."""
     mailboxes, results = rank.mailboxes(deadline=deadline), []
@@ -88,6 +101,7 @@ def both_wires(rank, deadline=60):
             wrong = reference.count_differences(results[-1], expected)
             assert wrong == 0, f"{wrong} values are wrong: {algorithm}, {dtype}, {count}"
     parts = all_bit_patterns(rank.size)
-    assert_sum(_sum(rank, _algorithms(rank, mailboxes, narrow_wire.PACKED)[-1], parts), parts, "every bf16")
+    for algorithm in {each.name: each for each in _algorithms(rank, mailboxes, narrow_wire.PACKED)}.values():
+        assert_sum(_sum(rank, algorithm, parts), parts, f"every bf16 by {algorithm}")
     mailboxes.abort_state.check()
     return hash(tuple(torch.cat([result.view(torch.uint8) for result in results]).tolist()))

@@ -19,7 +19,7 @@ from vllm_overlay.collectives.algorithms.copy_engine import STAGING_BYTES
 from vllm_overlay.collectives.autotune.set_up import Options, build_communicator, nccl_baselines
 from vllm_overlay.collectives.communicator import HostCommunicator
 from vllm_overlay.collectives.ops.collective import POLL_DELAYS, Shapes
-from vllm_overlay.collectives.runtime.layout import inbox_bytes
+from vllm_overlay.collectives.runtime.layout import INBOX_BYTES
 from vllm_overlay.distributed.vote import SetUp, Vote
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.machine.live import read_machine
@@ -129,7 +129,7 @@ def _measure(host: HostCommunicator, options: Options, sizes: Sequence[int], set
         group = {
             "plan": {collective: str(table) for collective, table in host.tables.items()},
             "start_up_seconds": round(host.seconds_to_start, 2),
-            "host_bytes_per_rank": inbox_bytes(set_up.size) + STAGING_BYTES,
+            "host_bytes_per_rank": INBOX_BYTES + STAGING_BYTES,
             "trip_us": limits.trip_microseconds(set_up, host.mailboxes, POLL_DELAYS[:5]),
             "norm_us": limits.norm_microseconds(set_up, host.mailboxes, options.shapes),
             "gigabytes_a_second": limits.gigabytes_a_second(set_up, options.device),

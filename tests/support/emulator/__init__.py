@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vllm_overlay import resources
 from vllm_overlay.collectives.ops.registry import KERNELS
-from vllm_overlay.collectives.runtime.layout import MAX_WARP_GROUPS
+from vllm_overlay.collectives.runtime.layout import INBOX_BYTES
 
 
 def build(folder: Path, edit=None) -> Path:
@@ -24,6 +24,6 @@ def build(folder: Path, edit=None) -> Path:
         assert source.count(old) == 1
         (folder / name).write_text(source.replace(old, new))
     flags = ["-std=c++20", "-O1", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
-    flags.append(f"-DMAX_WARP_GROUPS={MAX_WARP_GROUPS}")
+    flags.append(f"-DINBOX_BYTES={INBOX_BYTES}")
     subprocess.run(["g++", *flags, "gpu.cpp", "-o", "gpu.so"], cwd=folder, check=True)
     return folder / "gpu.so"

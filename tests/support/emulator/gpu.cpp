@@ -98,10 +98,9 @@ void release(size_t count) {
 
 bool is_polled(const void* address) {
   const Group& group = *running_group;
-  const size_t inbox = MAX_WARP_GROUPS * group.size * kSlots * 32 * sizeof(Vector);
   auto within = [&](const void* start, size_t bytes) { return u64(address) - u64(start) < bytes; };
   return within(group.abort_state, sizeof(AbortState)) ||
-         std::any_of(group.outboxes, group.outboxes + group.size, [&](Vector* box) { return within(box, inbox); });
+         std::any_of(group.outboxes, group.outboxes + group.size, [&](Vector* box) { return within(box, INBOX_BYTES); });
 }
 
 void send(Store store) {

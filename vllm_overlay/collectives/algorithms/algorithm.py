@@ -48,5 +48,10 @@ class Algorithm:
     is_baseline: bool = False
     """Whether it is vLLM's own way, to which a call is then left."""
 
+    @property
+    def packs(self) -> bool:
+        """Whether it sends fewer bytes and loses no bit, so that its time depends on the numbers."""
+        return self.narrow_wire and not self.count_wrong
+
     def __str__(self) -> str:
         return f"{self.name}/{self.setting}"

@@ -42,6 +42,11 @@ INT8 = Wire("int8", ("bfloat16", "float16"), reference.all_reduce_in_int8)
 WIRES = (PACKED, INT8)
 
 
+def make_unpackable(numbers: torch.Tensor) -> None:
+    """Gives every tile of these bf16 an outlier, beside which the other exponents do not fit."""
+    numbers.view(-1)[:: TILE_BYTES // numbers.itemsize] = 2.0**30
+
+
 def algorithms(
     wire: Wire,
     mailboxes: Mailboxes,

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from vllm_overlay.collectives.algorithms import narrow_wire, pipelined
+from vllm_overlay.collectives.algorithms import narrow_wire, packed_pair, pipelined
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm, Run
 from vllm_overlay.collectives.algorithms.copy_engine import CopyEngine
 from vllm_overlay.collectives.autotune import self_test
@@ -140,6 +140,10 @@ def _tested_transfers(mailboxes: Mailboxes, options: Options, set_up: SetUp) -> 
             kernel = partial(narrow_wire.algorithms, wire, mailboxes, engine.memory)
             test = partial(_test_transfers, mailboxes, kernel((2,), _TEST_CHUNK // 8))
             found += kernel(options.grids) if set_up.optional(f"the {wire.name} wire", test) else []
+    if set_up.size == packed_pair.RANKS and options.shapes.dtype == torch.bfloat16:
+        pair = partial(packed_pair.algorithms, mailboxes)
+        if set_up.optional(packed_pair.NAME, partial(_test_transfers, mailboxes, pair((2,)))):
+            found += pair(options.grids)
     return found
 
 

@@ -64,7 +64,8 @@ def _winner(times: Times) -> Algorithm:
 def _between(timings: Timings, smaller: int, larger: int) -> Algorithm:
     """The algorithm for the sizes between two timed ones. It must have beaten the fallback at both.
 
-    One that was not timed at the smaller size counts as no faster there than at the larger.
+    One that was not timed at the smaller size counts as no faster there than at the larger. But one that
+    packs must be among the timings of both, which shows that it costs little on data that do not.
     """
     below = timings[smaller]
     above = {each: time for each, time in timings[larger].items() if each.min_bytes <= smaller}
@@ -73,6 +74,7 @@ def _between(timings: Timings, smaller: int, larger: int) -> Algorithm:
         each: time
         for each, time in above.items()
         if each.is_fallback or below.get(each, time) * _MARGIN <= limit
+        if each in below or not each.packs
     }
     return _winner(proved or above)
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any, TypeVar
 
 from vllm_overlay.collectives.algorithms.algorithm import LARGE_BYTES, Algorithm
+from vllm_overlay.collectives.algorithms.narrow_wire import make_unpackable
 from vllm_overlay.collectives.autotune.table import BANDWIDTH_BOUND, Times, Timings
 from vllm_overlay.collectives.runtime.launcher import Launcher
 from vllm_overlay.distributed.vote import SetUp
@@ -31,6 +32,8 @@ _HOPELESS = 1.5
 """An algorithm that far behind the best is not tried on larger sizes, unless it may yet catch up."""
 _DELAYS_TO = 256 << 10
 """Up to this size several poll delays are tried."""
+_UNPACKABLE = 1.05
+"""How much slower packing may make a size for data that do not pack."""
 
 
 def time_calls(
@@ -76,11 +79,14 @@ def time_algorithms(
             if size < LARGE_BYTES and budget < -_OVERRUN:
                 continue
             due = [each for each in trying if _is_timed_at(each, size)]
-            repeats = _repeats(size, min(times.values()))
-            timings[size] = times = _time_size(set_up, due, operands_of(size), repeats)
+            repeats, operands = _repeats(size, min(times.values())), operands_of(size)
+            times = _time_size(set_up, due, operands, repeats)
+            costly, seconds = _find_costly_packing(set_up, times, operands, repeats)
+            del operands
+            timings[size] = {each: time for each, time in times.items() if each not in costly}
             trying = [each for settings in families for each in _worth_trying_next(settings, times, size)]
             launcher.abort_state.check()
-            budget -= _seconds(times.values(), repeats)
+            budget -= _seconds(times.values(), repeats) + seconds
             ahead = [times[each] * next_size / size for each in trying if each in times]
             late = _seconds(ahead, 1) > budget if size >= LARGE_BYTES else taking_turns and budget < -_OVERRUN
             if late or all(each.is_fallback for each in trying):
@@ -119,6 +125,26 @@ def _time_size(
         for each, eagerly in time_calls(set_up, slow_to_launch, repeats, 1, eager=True).items():
             times[each] = max(times[each], eagerly)
     return times
+
+
+def _find_costly_packing(
+    set_up: SetUp, times: Times, operands: Sequence[Any], repeats: int
+) -> tuple[list[Algorithm], float]:
+    """The packing algorithms that cost too much on data that do not pack, and the seconds spent to see that.
+
+    One must fail twice, since noise would otherwise cost every later start its gain.
+    """
+    plain = min((each for each in times if not each.narrow_wire), key=times.__getitem__, default=None)
+    costly, seconds = [each for each in times if each.packs], 0.0
+    if plain is None or not costly:
+        return [], seconds
+    make_unpackable(operands[0])
+    for _ in range(2):
+        if costly:
+            unpacked = _time_size(set_up, [plain, *costly], operands, repeats)
+            seconds += _seconds(unpacked.values(), repeats)
+            costly = [each for each in costly if unpacked[each] > unpacked[plain] * _UNPACKABLE]
+    return costly, seconds
 
 
 def _repeats(size: int, microseconds: float) -> int:

@@ -27,7 +27,7 @@ class Mailboxes:
     def __init__(self, set_up: SetUp, launcher: Launcher, islands: Islands = ()) -> None:
         self.launcher, self.abort_state, self.device = launcher, launcher.abort_state, launcher.device
         self.rank, self.size, self.islands = set_up.rank, set_up.size, islands
-        size, ranks = layout.inbox_bytes(self.size), range(self.size)
+        size, ranks = layout.INBOX_BYTES, range(self.size)
         own = sorted(next((island for island in islands if self.rank in island), [self.rank]))
         self.island = self.counterparts = 0
         """As bits: this rank's island, and the ranks with its place in theirs. 0 unless several are alike."""
@@ -41,7 +41,7 @@ class Mailboxes:
         inboxes = tuple(memories[peer][self.rank] for peer in ranks)
         with set_up.step("prepare its mailboxes"):
             self.counts = torch.zeros(
-                layout.MAX_WARP_GROUPS, self.size, LANES, dtype=torch.int32, device=self.device
+                layout.inbox_room(self.size), self.size, LANES, dtype=torch.int32, device=self.device
             )
             addresses = self.abort_state.device_address, self.counts.data_ptr()
             self._kernels = launcher.bind(layout.Group(outboxes, inboxes, *addresses, self.rank, self.size))
