@@ -135,7 +135,7 @@ def on_a_link(rank, gigabytes_a_second, ranks, lead):
     """Times a model of `ranks` ranks on a link, on which NCCL moves `lead` times our bytes."""
 
     def modelled(name, trips, crossings, settings, **properties):
-        def run(size):
+        def run(_, size):
             rank.fake.spend((3 * trips + crossings * size / gigabytes_a_second / 1000) / 1000)
 
         return [Algorithm(name, run, setting, **properties) for setting in settings]
@@ -149,11 +149,15 @@ def on_a_link(rank, gigabytes_a_second, ranks, lead):
             *modelled("duplex", 4, 1.3 * crossings, DUPLEX_TURNS, catches_up_by=256 << 10),
             *modelled("copy engine", 20, 1.1 * crossings, (1, 2), for_large_tensors=True, many_launches=True),
             *modelled("pipelined", 6, crossings, (8, 16, 32, 64), for_large_tensors=True),
-            *modelled("packed", 6, crossings * 1.02, (8, 16, 32, 48), for_large_tensors=True),
+            *modelled(
+                "packed", 6, crossings * 1.02, (8, 16, 32, 48), for_large_tensors=True, narrow_wire=True
+            ),
             *modelled("NCCL", 4 * ranks, lead * crossings, (0,), is_fallback=True, is_baseline=True),
         ]
         sizes = [int(tokens * 10_240) for tokens in ALL_REDUCE.tokens_to_time if tokens <= 1024]
-        return time_algorithms(set_up, launcher, algorithms, lambda size: (size,), sizes, ALL_REDUCE.budget)
+        return time_algorithms(
+            set_up, launcher, algorithms, lambda size: (torch.zeros(32), size), sizes, ALL_REDUCE.budget
+        )
 
     return portable(make_table(rank.vote.set_up("timings", measure))), rank.fake.milliseconds / 1000
 
@@ -190,6 +194,14 @@ def with_data_that_do_not_pack(rank, unpackable, fallback):
 
     timing.time_calls = count_timings
     return str(make_table(rank.vote.set_up("timings", measure)))
+
+
+def with_a_wide_model(rank):
+    """Returns the sizes at which the all-reduce was timed, where its last count of tokens is too large."""
+    shrink_start_up()
+    vars(ALL_REDUCE).update(tokens_to_time=(1 / 3, 4))
+    with mock.patch(f"{__name__}.shrink_start_up"):
+        return sorted(start(rank).timings["all_reduce"])
 
 
 def out_of_memory_while_timing(rank):

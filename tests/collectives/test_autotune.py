@@ -68,6 +68,10 @@ def test_packing_takes_a_size_only_if_data_that_do_not_pack_lose_at_most_5_perce
     assert emulated_gpus.run(autotune.with_data_that_do_not_pack, 2, unpackable, fallback) == [table] * 2
 
 
+def test_a_wide_models_all_reduce_is_timed_at_the_largest_size_too(emulated_gpus):
+    assert emulated_gpus.run(autotune.with_a_wide_model, 2) == [[2048, 8192]] * 2
+
+
 def test_the_servers_own_sizes_and_algorithms_join_the_race_within_their_limits(emulated_gpus):
     timed, table = emulated_gpus.run(autotune.with_extras, 2)[0]
     assert timed == {256: True, 640: True, 1000: True, 2048: False}

@@ -65,7 +65,7 @@ def test_a_pair_may_turn_bare_at_any_turn(rig):
     ],
 )
 def test_the_check_of_a_pair_catches_a_planted_bug(bug, tmp_path):
-    with pytest.raises(RankFailed, match=r"values are wrong|different collectives"):
+    with pytest.raises(RankFailed, match=r"values are wrong|collectives of different kinds"):
         Rig(emulator.build(tmp_path, bug)).run(wires.with_a_pair_of_many_turns, 2, 5)
 
 

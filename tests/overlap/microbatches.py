@@ -18,7 +18,7 @@ def _let_ours_win(host):
 
 def widest_grid(rank):
     algorithms = rank.overlay.host.algorithms["all_reduce"]
-    return max(each.setting for each in algorithms if each.name in ("pipelined", "packed"))
+    return max(each.setting for each in algorithms if each.for_large_tensors and not each.many_launches)
 
 
 def streams_of_our_kernels(rank, schedule):

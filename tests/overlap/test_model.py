@@ -1,6 +1,7 @@
 """Overlap through vLLM's real compiler and cache, on emulated GPUs."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -10,6 +11,7 @@ from tests.worker.ranks import Scene
 from vllm_overlay.bench.ranks import RankFailed
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm
 from vllm_overlay.collectives.autotune.table import Table
+from vllm_overlay.collectives.communicator import HostCommunicator
 from vllm_overlay.overlap.calibration import break_even, worth_trying
 
 ON = "vllm-overlay overlap: on from 12 tokens; a layer ran 1.25 times as fast"
@@ -113,5 +115,25 @@ def test_it_pays_from_between_the_timed_sizes_and_never_below_them(savings, toke
 def test_halves_take_a_lossy_wire_only_if_the_table_does():
     small, exact = Algorithm("small", print), Algorithm("exact", print, for_large_tensors=True)
     lossy = Algorithm("lossy", print, for_large_tensors=True, count_wrong=print)
-    assert worth_trying([small, exact, lossy], Table((9,), (small, exact))) == [exact]
-    assert worth_trying([small, exact, lossy], Table((9,), (small, lossy))) == [exact, lossy]
+    for last, names in ((exact, ["exact"]), (lossy, ["exact", "lossy"])):
+        found = worth_trying([small, exact, lossy], Table((9,), (small, last)), {}, 1 << 20)
+        assert [each.name for each in found] == names
+    assert not worth_trying([small, exact, lossy], Table((9,), (small, lossy)), {}, 1 << 19)
+
+
+@pytest.mark.parametrize(
+    ("kept_at", "packs_from"), [((2, 8, 24), 2), ((8, 24), 8), ((2, 24), None), ((2, 8), None)]
+)
+def test_halves_of_20_mib_pack_only_from_the_size_at_which_autotune_let_them(kept_at, packs_from):
+    plain = Algorithm("plain", print)
+    narrow, wide = (
+        Algorithm("packed", print, grid, for_large_tensors=True, narrow_wire=True) for grid in (2, 8)
+    )
+    timings = {mib << 20: {plain: 2} | ({wide: 1} if mib in kept_at else {}) for mib in (2, 8, 24)}
+    host = HostCommunicator(mock.Mock())
+    host.tables["all_reduce"] = table = Table((), (plain,))
+    found = worth_trying([plain, narrow], table, timings, 20 << 20)
+    assert len(found) == bool(packs_from)
+    for each in found:
+        with host.detoured(print, each):
+            assert str(host.tables["all_reduce"]) == f"plain below {packs_from} MiB, packed above"

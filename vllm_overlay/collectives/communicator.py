@@ -47,7 +47,7 @@ class HostCommunicator:
         table = self.tables["all_reduce"]
         self._detour, self.tables["all_reduce"] = (
             detour,
-            table.from_on(LARGE_BYTES, large) if large else table,
+            table.from_on(max(LARGE_BYTES, large.min_bytes), large) if large else table,
         )
         try:
             yield

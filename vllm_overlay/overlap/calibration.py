@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import torch
 
 from vllm_overlay.collectives.algorithms.algorithm import LARGE_BYTES, Algorithm
 from vllm_overlay.collectives.autotune import self_test
-from vllm_overlay.collectives.autotune.table import Table
+from vllm_overlay.collectives.autotune.table import Table, Timings
 from vllm_overlay.collectives.autotune.timing import time_calls
 from vllm_overlay.collectives.communicator import HostCommunicator
 from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
@@ -89,8 +90,9 @@ def calibrate(
     if len(counts) < 2:
         return f"a step has only {max_tokens} tokens"
     compared, half_bytes = counts[1], most // 2 * ALL_REDUCE.token_bytes(shapes)
-    large = worth_trying(host.algorithms[ALL_REDUCE.name], host.tables[ALL_REDUCE.name])
-    candidates: list[Algorithm | None] = [None, *(large if half_bytes >= LARGE_BYTES else ())]
+    name = ALL_REDUCE.name
+    large = worth_trying(host.algorithms[name], host.tables[name], host.timings[name], half_bytes)
+    candidates: list[Algorithm | None] = [None, *large]
     choice, savings = None, {}
     with set_up.step("time a piece of the model"):
         for tokens in counts:
@@ -130,14 +132,28 @@ def break_even(savings: Mapping[int, float]) -> int:
     return paid - int((paid - lost) * savings[paid] / (savings[paid] - savings[lost]))
 
 
-def worth_trying(algorithms: Sequence[Algorithm], table: Table) -> list[Algorithm]:
+def worth_trying(
+    algorithms: Sequence[Algorithm], table: Table, timings: Timings, size: int
+) -> list[Algorithm]:
     """All those for large tensors: the fastest alone may use many SMs, and beside a GEMM another may win.
 
     A lossy one is left out unless the table has one too, since the log has by then said whether any serves.
+    One that packs begins at the timed size from which autotune kept it, and must reach down to `size`.
     """
-    return [
-        each for each in algorithms if each.for_large_tensors and (table.is_lossy or not each.count_wrong)
-    ]
+    found = []
+    for each in algorithms:
+        if not each.for_large_tensors or (each.count_wrong and not table.is_lossy):
+            continue
+        smallest = _kept_from(timings, each.name) if each.packs else LARGE_BYTES
+        if smallest and smallest <= size:
+            found.append(replace(each, min_bytes=smallest))
+    return found
+
+
+def _kept_from(timings: Timings, name: str) -> int | None:
+    """The size from which all timings hold some setting of this algorithm."""
+    kept = takewhile(lambda size: any(each.name == name for each in timings[size]), sorted(timings)[::-1])
+    return min(kept, default=None)
 
 
 def _rehearse(host: HostCommunicator, trial: Trial, tokens: int) -> None:

@@ -33,7 +33,7 @@ class Algorithm:
     """Whether it sends fewer bytes than the tensor has. Only a Transfer with all its stages can."""
     peer_memory: bool = False
     for_large_tensors: bool = False
-    """Whether it goes through the staging memory, and is timed only from LARGE_BYTES."""
+    """Whether it is a Transfer, which is timed only from LARGE_BYTES."""
     min_bytes: int = 0
     max_bytes: float = math.inf
     """It is neither timed nor chosen outside these."""

@@ -143,7 +143,7 @@ def _tested_transfers(mailboxes: Mailboxes, options: Options, set_up: SetUp) -> 
     if set_up.size == packed_pair.RANKS and options.shapes.dtype == torch.bfloat16:
         pair = partial(packed_pair.algorithms, mailboxes)
         if set_up.optional(packed_pair.NAME, partial(_test_transfers, mailboxes, pair((2,)))):
-            found += pair(options.grids)
+            found += pair(grid for grid in options.grids if grid >= packed_pair.FEWEST_BLOCKS)
     return found
 
 
@@ -214,6 +214,8 @@ def _time(options: Options, set_up: SetUp, host: HostCommunicator) -> dict[str, 
             continue
         operands = partial(_operands_to_time, collective, options, set_up)
         sizes = [int(count * token) for count in collective.tokens_to_time if 1 <= count * token <= _LARGEST]
+        if collective.takes_narrow_wires and collective.tokens_to_time[-1] * token > _LARGEST:
+            sizes.append(_LARGEST)  # A pipeline's lead shows only once it is long full.
         # An algorithm takes no size beyond the last at which it was timed.
         limits = (each.max_bytes for each in options.extra_algorithms.get(collective.name, ()))
         extra = (*options.extra_sizes.get(collective.name, ()), *limits)

@@ -67,7 +67,8 @@ def time_algorithms(
 ) -> Timings:
     """Times rising sizes, dropping hopeless algorithms, until `budget` seconds of the GPU's are spent.
 
-    One large size is timed however slow the link is, since that decides all of prefill.
+    One large size is timed however slow the link is, since that decides all of prefill. A size's timings
+    leave out packing that costs too much on data that do not pack. That check is outside the budget.
     """
     timings: dict[int, Times] = {}
     families = [list(settings) for _, settings in groupby(algorithms, lambda each: each.name)]
@@ -81,12 +82,13 @@ def time_algorithms(
             due = [each for each in trying if _is_timed_at(each, size)]
             repeats, operands = _repeats(size, min(times.values())), operands_of(size)
             times = _time_size(set_up, due, operands, repeats)
-            costly, seconds = _find_costly_packing(set_up, times, operands, repeats)
+            costly = _time_costly_packing(set_up, times, operands, repeats)
             del operands
             timings[size] = {each: time for each, time in times.items() if each not in costly}
-            trying = [each for settings in families for each in _worth_trying_next(settings, times, size)]
+            ranked = {**times, **costly}
+            trying = [each for settings in families for each in _worth_trying_next(settings, ranked, size)]
             launcher.abort_state.check()
-            budget -= _seconds(times.values(), repeats) + seconds
+            budget -= _seconds(times.values(), repeats)
             ahead = [times[each] * next_size / size for each in trying if each in times]
             late = _seconds(ahead, 1) > budget if size >= LARGE_BYTES else taking_turns and budget < -_OVERRUN
             if late or all(each.is_fallback for each in trying):
@@ -127,24 +129,23 @@ def _time_size(
     return times
 
 
-def _find_costly_packing(
-    set_up: SetUp, times: Times, operands: Sequence[Any], repeats: int
-) -> tuple[list[Algorithm], float]:
-    """The packing algorithms that cost too much on data that do not pack, and the seconds spent to see that.
+def _time_costly_packing(set_up: SetUp, times: Times, operands: Sequence[Any], repeats: int) -> Times:
+    """The packing algorithms that cost too much on data that do not pack, with their times on those.
 
     One must fail twice, since noise would otherwise cost every later start its gain.
     """
     plain = min((each for each in times if not each.narrow_wire), key=times.__getitem__, default=None)
-    costly, seconds = [each for each in times if each.packs], 0.0
-    if plain is None or not costly:
-        return [], seconds
-    make_unpackable(operands[0])
+    if plain is None:
+        return {}
+    packing = {each: time for each, time in times.items() if each.packs}
+    no_gain = {each: time for each, time in packing.items() if time > times[plain] * _UNPACKABLE}
+    costly = {each: time for each, time in packing.items() if each not in no_gain}
     for _ in range(2):
         if costly:
+            make_unpackable(operands[0])
             unpacked = _time_size(set_up, [plain, *costly], operands, repeats)
-            seconds += _seconds(unpacked.values(), repeats)
-            costly = [each for each in costly if unpacked[each] > unpacked[plain] * _UNPACKABLE]
-    return costly, seconds
+            costly = {each: time for each, time in unpacked.items() if time > unpacked[plain] * _UNPACKABLE}
+    return no_gain | costly
 
 
 def _repeats(size: int, microseconds: float) -> int:
