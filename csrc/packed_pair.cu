@@ -2,7 +2,7 @@
 // has no barriers and no pipeline to fill, whether the numbers pack or not.
 //
 // In a turn, each payload lane of a warp swaps one Tile. The warp has a channel for each Vector of a Tile, and one
-// for the headers. The fourth Vectors follow a turn behind, once both ranks know up to which lane either needs them.
+// for the headers. The fourth Vectors follow a turn behind, side by side, once both ranks know which either needs.
 #include "pipeline.cuh"
 #include "wire.cuh"
 
@@ -17,9 +17,32 @@ constexpr int kPairChannels = 2 * (kTileVectors + 1);  // of a warp group
 constexpr int kHeaderBits = 9;                         // an exponent's eight, and one that only kVerbatim has
 constexpr int kHeaderLanes = 3;                        // they hold a 32-bit word for each of those bits
 
-// Once more of a turn's Tiles than this were verbatim on either rank, nearly all fourth Vectors travel anyway.
+// Once more of a turn's Tiles than this were verbatim on either rank, packing saves too little for its work.
 // The warp's later turns are then bare: every Tile is verbatim, and no headers are sent.
-constexpr int kPairBareAbove = 8;
+constexpr int kPairBareAbove = kPayload / 2;
+constexpr u32 kPayloadLanes = kAllLanes - 1;
+
+__device__ inline Vector shuffle(Vector value, u32 lane) {
+  auto word = [&](u64 bits) {
+    return __shfl_sync(kAllLanes, u32(bits), lane) | u64(__shfl_sync(kAllLanes, u32(bits >> 32), lane)) << 32;
+  };
+  return {word(value.low), word(value.high)};
+}
+
+// Moves the Vectors of these `lanes` to lanes 1, 2 and so on.
+__device__ inline Vector compact(Vector value, u32 lanes) {
+  if (lanes == 0 || lanes == kPayloadLanes) return value;
+  u32 source = 0;  // the last lane below which there are fewer of them than this lane's number
+#pragma unroll
+  for (u32 step = 16; step; step /= 2)
+    if (u32(__popc(lanes & ((1u << (source + step)) - 1))) < threadIdx.x) source += step;
+  return shuffle(value, source);
+}
+
+// Moves them back.
+__device__ inline Vector expand(Vector value, u32 lanes) {
+  return lanes == 0 || lanes == kPayloadLanes ? value : shuffle(value, __popc(lanes << (31 - threadIdx.x)));
+}
 
 __device__ inline Vector gather_headers(u16 header) {
   Vector words = {};
@@ -65,7 +88,7 @@ __device__ void packed_pair(const Group& group, const PackedPair& job) {
   u16 own_header = 0;
   Tile earlier = {};  // and these three of the peer's, of the turn before
   u16 earlier_header = 0;
-  int fourths_due = 0;
+  u32 verbatim = 0;  // the lanes whose fourth Vectors are on their way
   for (int turn = -1; turn <= turns; ++turn) {
     Tile next = live(turn + 1) ? job.input[index(turn + 1)] : Tile{}, theirs = {};
     const u16 next_header = header_lanes(turn + 1) ? Wire::pack(next) : kVerbatim;
@@ -82,12 +105,11 @@ __device__ void packed_pair(const Group& group, const PackedPair& job) {
     their_headers = headers.receive_peeked(their_headers, header_lanes(turn));
     headers.send(next_headers, header_lanes(turn + 1));
     channels[2].send(next.at[2], length(turn + 1));
-    earlier.at[3] = fourths.receive({}, fourths_due);
+    earlier.at[3] = expand(fourths.receive({}, __popc(verbatim)), verbatim);
 
     const u16 header = header_lanes(turn) ? scatter_headers(their_headers) : kVerbatim;
-    const u32 verbatim = __ballot_sync(kAllLanes, live(turn) && (own_header == kVerbatim || header == kVerbatim));
-    fourths_due = 31 - __clz(verbatim | 1);
-    fourths.send(own_fourth, fourths_due);
+    verbatim = __ballot_sync(kAllLanes, live(turn) && (own_header == kVerbatim || header == kVerbatim));
+    fourths.send(compact(own_fourth, verbatim), __popc(verbatim));
     if (__popc(verbatim) > kPairBareAbove) bare_from = min(bare_from, turn + 2);
 
     if (live(turn - 1)) {

@@ -55,12 +55,14 @@ def test_a_pair_may_turn_bare_at_any_turn(rig):
         ("packed_pair.cu", "own_fourth = next.at[3], ", ""),
         ("packed_pair.cu", "kHeaderBits = 9", "kHeaderBits = 8"),
         ("packed_pair.cu", "min(bare_from, turn + 2)", "min(bare_from, turn + 1)"),
+        ("packed_pair.cu", "compact(own_fourth, verbatim)", "own_fourth"),
         ("mailbox.cuh", "has_tags(peeked, tag())", "true"),
     ],
     ids=[
         "no fourth vectors",
         "large exponents are taken for verbatim tiles",
         "a turn that went packed is read bare",
+        "fourth vectors stay in their lanes",
         "a peek that came too early is believed",
     ],
 )

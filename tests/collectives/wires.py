@@ -74,12 +74,13 @@ def with_several_tiles_a_thread(rank):
 
 
 def with_a_pair_of_many_turns(rank, deadline=60):
-    """As in serving. The warps turn bare at once, midway, for one rank's tiles alone, or never."""
+    """As in serving. The warps turn bare for one rank's tiles, at once or midway, or they never do."""
     mailboxes, parts = rank.mailboxes(deadline=deadline), tiles(0, 2, 32 * 2700 + 5, torch.bfloat16)
     [algorithm] = ALL_REDUCE.large_algorithms(mailboxes, packed_pair.algorithms(mailboxes, (1,)))
-    packing, of_one = (mostly_packing(parts, torch.arange(ranks)) for ranks in (2, 1))
-    midway = torch.where(torch.arange(parts.shape[1]) < 32 * 700, packing, parts)
-    for each in (parts, midway, of_one, packing):
+    packing, of_one = mostly_packing(parts, torch.arange(2)), parts.clone()
+    narrow_wire.make_unpackable(of_one[0])
+    midway = torch.where(torch.arange(parts.shape[1]) < 32 * 700, packing, of_one)
+    for each in (of_one, midway, parts, packing):
         assert_sum(_sum(rank, algorithm, each), each, str(algorithm))
     mailboxes.abort_state.check()
 

@@ -50,7 +50,6 @@ inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
 inline int __float2int_rn(float value) { return int(std::lrint(value)); }
 inline int __popc(u32 bits) { return std::popcount(bits); }
-inline int __clz(u32 bits) { return std::countl_zero(bits); }
 inline float __fdividef(float top, float bottom) { return top / bottom; }
 inline float rsqrtf(float value) { return 1 / std::sqrt(value); }
 inline float half_to_float(u16 bits) { return std::bit_cast<_Float16>(bits); }

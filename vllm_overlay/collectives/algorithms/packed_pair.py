@@ -18,8 +18,8 @@ CHANNELS = 10
 """Of a warp group. Each takes a warp group's slots."""
 FEWEST_BLOCKS = 8
 """Worth timing: fewer cannot hold the warp groups."""
-_WARP_GROUPS = 48
-"""What a grid aims at. Each has 1 KiB of reads in flight, and more lengthen the first and last turn."""
+_WARP_GROUPS = 64
+"""What a grid aims at. Each has 1 KiB of reads in flight; more lengthen the first and last turn."""
 
 
 class PackedPair(Job):
