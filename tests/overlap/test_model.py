@@ -12,7 +12,7 @@ from vllm_overlay.bench.ranks import RankFailed
 from vllm_overlay.collectives.algorithms.algorithm import Algorithm
 from vllm_overlay.collectives.autotune.table import Table
 from vllm_overlay.collectives.communicator import HostCommunicator
-from vllm_overlay.overlap.calibration import break_even, worth_trying
+from vllm_overlay.overlap.calibration import Choice, break_even, worth_trying
 
 ON = "vllm-overlay overlap: on from 12 tokens; a layer ran 1.25 times as fast"
 A_PIECE = "sent sent awaited sent awaited sent awaited awaited"
@@ -137,3 +137,4 @@ def test_halves_of_20_mib_pack_only_from_the_size_at_which_autotune_let_them(kep
     for each in found:
         with host.detoured(print, each):
             assert str(host.tables["all_reduce"]) == f"plain below {packs_from} MiB, packed above"
+        assert f"9 tokens by packed in halves from {packs_from} MiB;" in str(Choice(9, each, 1.2))

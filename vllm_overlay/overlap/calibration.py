@@ -18,6 +18,7 @@ from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
 from vllm_overlay.collectives.ops.collective import Collective, Shapes
 from vllm_overlay.collectives.ops.registry import COLLECTIVES
 from vllm_overlay.distributed.vote import SetUp
+from vllm_overlay.utils.sizes import size_text
 
 FEWEST_TOKENS = 256
 _MOST_TOKENS = 4096
@@ -47,6 +48,12 @@ class Choice:
     algorithm: Algorithm | None
     """What large all-reduces take under overlap, or None for the table's choice."""
     speed_up: float
+
+    def __str__(self) -> str:
+        by = f" by {self.algorithm.name}" if self.algorithm else ""
+        if self.algorithm and self.algorithm.min_bytes > LARGE_BYTES:
+            by += f" in halves from {size_text(self.algorithm.min_bytes)}"
+        return f"on from {self.from_tokens} tokens{by}; a layer ran {self.speed_up:.2f} times as fast"
 
 
 def has_room(set_up: SetUp, shapes: Shapes, widest_layer: int, tokens: int, device: torch.device) -> bool:

@@ -143,10 +143,8 @@ class Overlap:
     def _describe(self, outcome: Choice | str) -> str:
         if isinstance(outcome, str):
             return f"off, since {outcome}"
-        by = f" by {outcome.algorithm.name}" if outcome.algorithm else ""
-        text = f"on from {outcome.from_tokens} tokens{by}; a layer ran {outcome.speed_up:.2f} times as fast"
         whole = f"; {len(self.refusals)} of the model's pieces stay whole, since " if self.refusals else ""
-        return text + whole + "".join(self.refusals[:1])
+        return str(outcome) + whole + "".join(self.refusals[:1])
 
 
 def splits_steps(config: VllmConfig) -> bool:
