@@ -24,7 +24,6 @@ from vllm_overlay.collectives.algorithms.algorithm import Algorithm
 from vllm_overlay.collectives.autotune import set_up as autotune
 from vllm_overlay.collectives.autotune import timing
 from vllm_overlay.collectives.autotune.table import make_table
-from vllm_overlay.collectives.autotune.timing import time_algorithms
 from vllm_overlay.collectives.ops import add_norm, all_reduce, gather_scatter, qk_norm
 from vllm_overlay.collectives.ops.all_reduce import ALL_REDUCE
 from vllm_overlay.collectives.ops.collective import DUPLEX_TURNS, POLL_DELAYS, Collective, Shapes
@@ -46,6 +45,12 @@ def start(rank, baseline=None, cached=False, **more):
 def portable(table):
     """The table without its functions, which cannot leave the rank."""
     return replace(table, algorithms=tuple(replace(each, run=None) for each in table.algorithms))
+
+
+def _time_models(rank, set_up, algorithms, operands_of, sizes, budget):
+    """Autotune's timings of algorithms that launch no kernel."""
+    launcher = Launcher(set_up, rank.device, AbortState(set_up, range(rank.size), 60), KERNELS)
+    return timing.time_algorithms(set_up, launcher, algorithms, operands_of, sizes, budget)
 
 
 def awkward_tensors(rank):
@@ -141,7 +146,6 @@ def on_a_link(rank, gigabytes_a_second, ranks, lead):
         return [Algorithm(name, run, setting, **properties) for setting in settings]
 
     def measure(set_up):
-        launcher = Launcher(set_up, rank.device, AbortState(set_up, range(rank.size), 60), KERNELS)
         crossings = 2 * (ranks - 1) / ranks
         algorithms = [
             *modelled("one-shot", 1, 1.4 * (ranks - 1), POLL_DELAYS, catches_up_by=0),
@@ -155,8 +159,8 @@ def on_a_link(rank, gigabytes_a_second, ranks, lead):
             *modelled("NCCL", 4 * ranks, lead * crossings, (0,), is_fallback=True, is_baseline=True),
         ]
         sizes = [int(tokens * 10_240) for tokens in ALL_REDUCE.tokens_to_time if tokens <= 1024]
-        return time_algorithms(
-            set_up, launcher, algorithms, lambda size: (torch.zeros(32), size), sizes, ALL_REDUCE.budget
+        return _time_models(
+            rank, set_up, algorithms, lambda size: (torch.zeros(32), size), sizes, ALL_REDUCE.budget
         )
 
     return portable(make_table(rank.vote.set_up("timings", measure))), rank.fake.milliseconds / 1000
@@ -181,15 +185,14 @@ def with_data_that_do_not_pack(rank, unpackable, fallback):
         return unpackable[size >> 20][timed[size] - 1] if timed[size] else 0.8
 
     def measure(set_up):
-        launcher = Launcher(set_up, rank.device, AbortState(set_up, range(rank.size), 60), KERNELS)
         algorithms = [
             modelled("duplex", lambda _: 1),
             modelled("packed", packed, for_large_tensors=True, narrow_wire=True),
             *([modelled("NCCL", lambda _: 1.2, is_fallback=True, is_baseline=True)] if fallback else []),
         ]
         sizes = [mib << 20 for mib in unpackable]
-        return time_algorithms(
-            set_up, launcher, algorithms, lambda size: (torch.randn(3200).bfloat16(), size), sizes, 10
+        return _time_models(
+            rank, set_up, algorithms, lambda size: (torch.randn(3200).bfloat16(), size), sizes, 10
         )
 
     timing.time_calls = count_timings
@@ -227,7 +230,6 @@ def on_a_clock(rank, microseconds, pause):
         return ()
 
     def measure(set_up):
-        launcher = Launcher(set_up, rank.device, AbortState(set_up, range(rank.size), 60), KERNELS)
         run = partial(rank.fake.spend, microseconds / 1000)
         algorithms = [
             Algorithm("two-shot", run),
@@ -235,7 +237,7 @@ def on_a_clock(rank, microseconds, pause):
             Algorithm("NCCL", run, is_fallback=True),
         ]
         sizes = [64 << power for power in range(16)]
-        return list(time_algorithms(set_up, launcher, algorithms, operands, sizes, 0.1))
+        return list(_time_models(rank, set_up, algorithms, operands, sizes, 0.1))
 
     return rank.vote.set_up("timings", measure), rank.fake.milliseconds / 1000
 
@@ -268,13 +270,12 @@ def with_a_late_winner(rank):
         return lambda size: rank.fake.spend(microseconds(size) / 1000)
 
     def measure(set_up):
-        launcher = Launcher(set_up, rank.device, AbortState(set_up, range(rank.size), 60), KERNELS)
         algorithms = [Algorithm("two-shot", spend(lambda size: size / 8192))]
         for each in ALL_REDUCE.duplex_algorithms(None, DUPLEX_TURNS):
             run = spend(lambda size, turns=each.setting: 40 - turns / 100 if size < 256 << 10 else 10 * turns)
             algorithms.append(replace(each, run=run))
         sizes = [8192 << power for power in range(7)]
-        return time_algorithms(set_up, launcher, algorithms, lambda size: (size,), sizes, 1)
+        return _time_models(rank, set_up, algorithms, lambda size: (size,), sizes, 1)
 
     return str(make_table(rank.vote.set_up("timings", measure)).choose(512 << 10))
 

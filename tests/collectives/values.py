@@ -3,7 +3,6 @@
 import random
 import time
 from pathlib import Path
-from unittest import mock
 
 import torch
 from cuda.bindings import nvrtc
@@ -199,10 +198,9 @@ def slot_reuse(rank, rounds, deadline):
 
 
 def largest_duplex_grids(rank):
-    """Message counts have room past their end here, where a warp group too many would leave its mark."""
-    zeros = torch.zeros
-    with mock.patch("torch.zeros", lambda groups, *rest, **named: zeros(2 * groups, *rest, **named)):
-        mailboxes = rank.mailboxes()
+    """Two ranks have message counts to spare, where a warp group too many would leave its mark."""
+    mailboxes = rank.mailboxes()
+    assert len(mailboxes.counts) >= 2 * layout.MAX_WARP_GROUPS
     mailboxes.max_blocks, mailboxes.launcher._num_sms = layout.MAX_WARP_GROUPS, 64
     for collective in (ALL_REDUCE, add_norm.ADD_NORM):
         [duplex] = collective.duplex_algorithms(mailboxes, (1,))

@@ -115,9 +115,8 @@ def test_it_pays_from_between_the_timed_sizes_and_never_below_them(savings, toke
 def test_halves_take_a_lossy_wire_only_if_the_table_does():
     small, exact = Algorithm("small", print), Algorithm("exact", print, for_large_tensors=True)
     lossy = Algorithm("lossy", print, for_large_tensors=True, count_wrong=print)
-    for last, names in ((exact, ["exact"]), (lossy, ["exact", "lossy"])):
-        found = worth_trying([small, exact, lossy], Table((9,), (small, last)), {}, 1 << 20)
-        assert [each.name for each in found] == names
+    assert worth_trying([small, exact, lossy], Table((9,), (small, exact)), {}, 1 << 20) == [exact]
+    assert worth_trying([small, exact, lossy], Table((9,), (small, lossy)), {}, 1 << 20) == [exact, lossy]
     assert not worth_trying([small, exact, lossy], Table((9,), (small, lossy)), {}, 1 << 19)
 
 

@@ -147,13 +147,15 @@ def worth_trying(
     A lossy one is left out unless the table has one too, since the log has by then said whether any serves.
     One that packs begins at the timed size from which autotune kept it, and must reach down to `size`.
     """
+    if size < LARGE_BYTES:
+        return []
     found = []
     for each in algorithms:
-        if not each.for_large_tensors or (each.count_wrong and not table.is_lossy):
-            continue
-        smallest = _kept_from(timings, each.name) if each.packs else LARGE_BYTES
-        if smallest and smallest <= size:
-            found.append(replace(each, min_bytes=smallest))
+        if each.packs:
+            if (smallest := _kept_from(timings, each.name)) and smallest <= size:
+                found.append(replace(each, min_bytes=smallest))
+        elif each.for_large_tensors and (table.is_lossy or not each.count_wrong):
+            found.append(each)
     return found
 
 

@@ -130,7 +130,7 @@ def _time_size(
 
 
 def _time_costly_packing(set_up: SetUp, times: Times, operands: Sequence[Any], repeats: int) -> Times:
-    """The packing algorithms that cost too much on data that do not pack, with their times on those.
+    """The packing algorithms that cost too much on data that do not pack, each with its last time.
 
     One must fail twice, since noise would otherwise cost every later start its gain.
     """

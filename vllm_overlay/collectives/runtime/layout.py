@@ -15,16 +15,16 @@ PAYLOAD = 31
 TILE_BYTES = 64
 SLOTS = 2
 
-INBOX_BYTES = 2 << 20
 MAX_WARP_GROUPS = 256
 """How many warp groups an inbox has slots for, however many the ranks."""
 MAX_DUPLEX_WARP_GROUPS = MAX_WARP_GROUPS // 2
 """The same for a duplex kernel, whose warps have two channels each."""
+INBOX_BYTES = MAX_WARP_GROUPS * MAX_RANKS * SLOTS * LANES * VECTOR_BYTES
 
 
 def inbox_room(ranks: int) -> int:
     """How many warp groups an inbox has slots for, with this many ranks."""
-    return INBOX_BYTES // (ranks * SLOTS * LANES * VECTOR_BYTES)
+    return MAX_WARP_GROUPS * MAX_RANKS // ranks
 
 
 class Fault(IntEnum):
